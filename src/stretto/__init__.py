@@ -1,0 +1,29 @@
+"""Stretto compiles PyTorch models to TensorRT engines."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stretto.errors import StrettoError, StrettoWarning
+
+if TYPE_CHECKING:
+    from stretto.api import compile  # noqa: A004
+    from stretto.runtime.module import CompiledModule
+
+__version__ = "0.1.0"
+__all__ = ["CompiledModule", "StrettoError", "StrettoWarning", "compile"]
+
+# Imported on first use, so that the build process starts without PyTorch.
+_HOMES = {
+    "CompiledModule": "stretto.runtime.module",
+    "compile": "stretto.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stretto' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The ATen graph: what front ends make, passes rewrite and converters read."""

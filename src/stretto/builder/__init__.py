@@ -1,0 +1,1 @@
+"""What converters write layers with. Promotion, broadcasting and constants are handled here."""

@@ -1,0 +1,285 @@
+"""`Value`, a tensor inside an engine, whose operators follow PyTorch's rules."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any, TypeAlias
+
+import torch
+
+from stretto.errors import Unsupported
+from stretto.ir import layers, sizes
+from stretto.ir.dtypes import DType
+from stretto.ir.graph import Layer, Op, Tensor
+from stretto.ir.sizes import Call, Expr, Shape, Size
+
+Operand: TypeAlias = "Value | float | Expr"
+
+NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16)
+"""TensorRT does no arithmetic on these, so engines carry them as int32 and wrap each result."""
+HALVES = (torch.float16, torch.bfloat16)
+CARRIED = {getattr(torch, dtype): dtype for dtype in DType} | dict.fromkeys(NARROW_INTEGERS, DType.INT32)
+_SHARED_CONSTANT_BYTES = 4096
+
+
+def carried(dtype: torch.dtype) -> DType:
+    if dtype not in CARRIED:
+        raise Unsupported(f"TensorRT has no {str(dtype).removeprefix('torch.')}")
+    return CARRIED[dtype]
+
+
+class Builder:
+    """Collects layers, writing each distinct one once."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self.origin = ""
+        self._made: dict[Any, Layer] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _BUILDER.set(self)
+        try:
+            yield
+        finally:
+            _BUILDER.reset(token)
+
+    def add(self, op: Op, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        key: Any = (op, inputs)
+        if isinstance(op, layers.Constant) and op.data.size <= _SHARED_CONSTANT_BYTES:
+            key = (op.dtype, op.shape, op.data.tobytes())
+        if key not in self._made:
+            self._made[key] = Layer.of(op, inputs, self.origin)
+            self.layers.append(self._made[key])
+        return self._made[key].outputs
+
+
+_BUILDER: ContextVar[Builder] = ContextVar("builder")
+
+
+def emit_all(op: Op, *inputs: "Value") -> list["Value"]:
+    return [Value(tensor) for tensor in _BUILDER.get().add(op, tuple(x.tensor for x in inputs))]
+
+
+def emit(op: Op, *inputs: "Value") -> "Value":
+    """Add one layer as it is, with no promotion or broadcasting."""
+    return emit_all(op, *inputs)[0]
+
+
+class Value:
+    """`data` holds a constant's elements, and becomes a layer only if something reads it.
+
+    `==` compares identity; use `equal` for elements.
+    """
+
+    def __init__(self, source: Tensor | torch.Tensor) -> None:
+        self._tensor = source if isinstance(source, Tensor) else None
+        self.data = source if isinstance(source, torch.Tensor) else None
+        kind = source.dtype if isinstance(source, Tensor) else carried(source.dtype)
+        self.dtype: torch.dtype = getattr(torch, kind)
+        self.shape: Shape = tuple(source.shape)
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            assert self.data is not None
+            # Always a copy: the user may go on to change the model's weights.
+            own = torch.empty(self.data.shape, dtype=self.dtype, device="cpu").copy_(self.data)
+            data = own.reshape(-1).view(torch.uint8).numpy()
+            self._tensor = emit(layers.Constant(carried(self.dtype), tuple(own.shape), data)).tensor
+        return self._tensor
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return math.prod(self.shape)
+
+    def axis(self, dim: int) -> int:
+        """`dim`, counted from the front."""
+        return dim % max(self.rank, 1)
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        target = getattr(torch, carried(dtype))
+        if self.data is not None:
+            return self if dtype == self.dtype else Value(self.data.to(dtype).to(target))
+        x = self if target == self.dtype else emit(layers.Cast(carried(dtype)), self)
+        if dtype in NARROW_INTEGERS:
+            low, span = torch.iinfo(dtype).min, 1 << torch.iinfo(dtype).bits
+            x = x - binary("floor_div", x - low if low else x, span) * span
+        return x
+
+    def widened(self) -> "Value":
+        """In float32, as PyTorch computes inside an op on halves, and for a float result."""
+        return self.to(torch.float32)
+
+    def floating(self) -> "Value":
+        return self if self.dtype.is_floating_point else self.widened()
+
+    def reshape(self, *shape: Size) -> "Value":
+        """One size may be -1."""
+        if -1 in shape:
+            rest = math.prod(size for size in shape if size != -1)
+            shape = tuple(self.numel // sizes.maximum(rest, 1) if size == -1 else size for size in shape)
+        if shape == self.shape:
+            return self
+        if self.data is not None and not any(isinstance(size, Expr) for size in shape):
+            return Value(self.data.reshape(sizes.evaluate_shape(shape, {})))
+        return emit(layers.Reshape(shape), self)
+
+    def ranked(self, rank: int) -> "Value":
+        """With leading axes of size 1 added up to `rank`."""
+        return self.reshape(*[1] * (rank - self.rank), *self.shape)
+
+    def unsqueeze(self, dim: int) -> "Value":
+        axis = dim % (self.rank + 1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def permute(self, *dims: int) -> "Value":
+        order = tuple(map(self.axis, dims))
+        if order == tuple(range(self.rank)):
+            return self
+        return emit(layers.Transpose(order), self) if self.data is None else Value(self.data.permute(order))
+
+    def transpose(self, first: int, second: int) -> "Value":
+        swapped = {self.axis(first): self.axis(second), self.axis(second): self.axis(first)}
+        return self.permute(*(swapped.get(axis, axis) for axis in range(self.rank)))
+
+    def __add__(self, other: Operand) -> "Value":
+        return binary("sum", self, other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return binary("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> "Value":
+        return binary("sub", other, self)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return binary("prod", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return true_divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> "Value":
+        return true_divide(other, self)
+
+    def __neg__(self) -> "Value":
+        return emit(layers.Unary("neg"), self)
+
+    def __abs__(self) -> "Value":
+        return emit(layers.Unary("abs"), self)
+
+    def __invert__(self) -> "Value":
+        return emit(layers.Unary("not"), self)
+
+    def __and__(self, other: Operand) -> "Value":
+        return binary("and", self, other)
+
+    def __or__(self, other: Operand) -> "Value":
+        return binary("or", self, other)
+
+    def __xor__(self, other: Operand) -> "Value":
+        return binary("xor", self, other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return binary("greater", self, other)
+
+    def __lt__(self, other: Operand) -> "Value":
+        return binary("less", self, other)
+
+    def __ge__(self, other: Operand) -> "Value":
+        floats = result_type(self, other).is_floating_point  # A NaN is neither less nor not less.
+        return (self > other) | equal(self, other) if floats else ~(self < other)
+
+    def __le__(self, other: Operand) -> "Value":
+        floats = result_type(self, other).is_floating_point
+        return (self < other) | equal(self, other) if floats else ~(self > other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no elements until the engine runs")
+
+
+def as_value(operand: Operand, dtype: torch.dtype) -> Value:
+    """A tensor, number or size as a tensor of `dtype`."""
+    if isinstance(operand, Value):
+        return operand.to(dtype)
+    if isinstance(operand, Expr):
+        return _size_value(operand).to(dtype)
+    if isinstance(operand, complex):
+        raise Unsupported("TensorRT has no complex numbers")
+    exact = torch.float64 if isinstance(operand, float) else torch.int64
+    return Value(torch.tensor(operand, dtype=exact, device="cpu").to(dtype).to(getattr(torch, carried(dtype))))
+
+
+def _size_value(size: Expr) -> Value:
+    if sizes.kind_of(size) is int and all(map(math.isfinite, sizes.bounds(size))):
+        return emit(layers.SizeValue(size))
+    if not isinstance(size, Call) or sizes.kind_of(size) is int:
+        raise Unsupported("it uses a number that was read out of a tensor and has no bounds")
+    dtype = torch.float32 if sizes.kind_of(size) is float else result_type(*size.args)
+    args = [as_value(arg, dtype) for arg in size.args]
+    names = {"add": "sum", "mul": "prod", "truediv": "div", "eq": "equal", "lt": "less"}
+    if size.function in ("float", "not"):
+        return ~args[0] if size.function == "not" else args[0]
+    if size.function not in (*names, "pow", "min", "max", "and", "or"):
+        raise Unsupported(f"an engine cannot compute {size}")
+    return reduce(lambda a, b: binary(names.get(size.function, size.function), a, b), args)
+
+
+def result_type(*operands: Operand) -> torch.dtype:
+    """PyTorch's promotion: rank-0 tensors, and then numbers, count only if of a higher kind."""
+    tiers: list[list[torch.dtype]] = [[], [], []]
+    for operand in operands:
+        if isinstance(operand, Value):
+            tiers[operand.rank == 0].append(operand.dtype)
+        else:
+            tiers[2].append({bool: torch.bool, int: torch.int64}.get(sizes.kind_of(operand), torch.float32))
+    found = [reduce(torch.promote_types, tier) for tier in tiers if tier]
+    return max(found, key=lambda dtype: 2 if dtype.is_floating_point else dtype != torch.bool)
+
+
+def promote(*operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
+    """The operands at one dtype and one rank."""
+    dtype = dtype or result_type(*operands)
+    return same_rank([as_value(operand, dtype) for operand in operands])
+
+
+def same_rank(values: Sequence[Value]) -> list[Value]:
+    return [value.ranked(max(value.rank for value in values)) for value in values]
+
+
+def _needs_float32(function: str, operand: Operand, dtype: torch.dtype) -> bool:
+    """Whether rounding a number to a half type would change the result by more than rounding."""
+    if isinstance(operand, Value) or function not in ("sum", "sub", "prod", "div"):
+        return False
+    if isinstance(operand, Expr):
+        return True
+    rounded = torch.tensor(operand, dtype=torch.float64, device="cpu").to(dtype).item()
+    tolerance = torch.finfo(dtype).eps / 2 if function in ("prod", "div") else 0
+    return not math.isclose(rounded, operand, rel_tol=tolerance)
+
+
+def binary(function: str, a: Operand, b: Operand, dtype: torch.dtype | None = None) -> Value:
+    """One of TensorRT's elementwise operations, on operands promoted as in PyTorch."""
+    dtype = dtype or result_type(a, b)
+    if dtype in HALVES and any(_needs_float32(function, operand, dtype) for operand in (a, b)):
+        return binary(function, a, b, torch.float32).to(dtype)
+    if dtype == torch.bool:
+        function = {"sum": "or", "max": "or", "prod": "and", "min": "and"}.get(function, function)
+        dtype = dtype if function in ("and", "or", "xor") else torch.int32
+    return emit(layers.Binary(function), *promote(a, b, dtype=dtype))
+
+
+def true_divide(a: Operand, b: Operand) -> Value:
+    dtype = result_type(a, b)
+    return binary("div", a, b, dtype if dtype.is_floating_point else torch.float32)
+
+
+def equal(a: Operand, b: Operand) -> Value:
+    return binary("equal", a, b)

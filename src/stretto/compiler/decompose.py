@@ -1,0 +1,95 @@
+"""Expresses one unsupported node in other ops, by tracing PyTorch's own definition of it."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stretto import compat
+from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves
+from stretto.errors import StrettoError, Unsupported
+from stretto.frontends.torch.capture import capture
+from stretto.frontends.torch.source import Source
+from stretto.ir import sizes
+from stretto.ir.sizes import Expr
+from stretto.runtime.signature import Input, Signature
+from stretto.runtime.tree import Tree
+
+MAX_TRACES = 6
+_CPU = torch.device("cpu")
+
+
+class _Definition(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any], node: Node) -> None:
+        super().__init__()
+        self.function = function
+        self.keywords = [argument.name for argument in compat.schema(node.op).arguments if argument.kwarg_only]
+
+    def forward(self, args: tuple[Any, ...]) -> list[Any]:
+        split = len(args) - len(self.keywords)
+        keywords = {name: value for name, value in zip(self.keywords, args[split:], strict=True) if value is not None}
+        result = self.function(*args[:split], **keywords)
+        if result is NotImplemented:
+            raise NotImplementedError("PyTorch's definition declines these arguments")
+        return list(leaves(result))
+
+
+def _as_input(leaf: Any, values: sizes.Point) -> Input:
+    if isinstance(leaf, Var):
+        return Input("", leaf.dtype, tuple(sizes.substitute(size, values) for size in leaf.shape))
+    if isinstance(leaf, Expr) and sizes.kind_of(leaf) is not int:
+        raise Unsupported(f"it depends on {leaf}, which is known only at run time")
+    return Input("", value=_CPU if isinstance(leaf, torch.device) else sizes.substitute(leaf, values))
+
+
+class Decomposer:
+    """Traces each distinct call once."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, AtenGraph | Unsupported] = {}
+
+    def __call__(self, node: Node) -> AtenGraph | None:
+        """A graph with one input for each leaf of the node's arguments, or None if PyTorch has none."""
+        function = compat.decomposition(node.op) if isinstance(node.op, compat.OpOverload) else None
+        if function is None:
+            return None
+        # Inside the trace, sizes that data decided earlier are inputs like any other.
+        renamed = {s.name: replace(s, name=f"({s.name})") for s in data_dependent_symbols(node.args)}
+        operands: list[Any] = []
+        tree = Tree.of(node.args, operands)
+        inputs = tuple(_as_input(leaf, renamed) for leaf in operands)
+        key = node.op, tree, inputs, tuple(type(spec.value) for spec in inputs)
+        if key not in self._graphs:
+            source = Source(
+                _Definition(function, node).eval(), Signature(("args",), {}, {"args": tree}, inputs), 1, _CPU
+            )
+            try:
+                self._graphs[key] = _trace(source).substituted(
+                    {f"({s.name})": s for s in data_dependent_symbols(node.args)}
+                )
+            except Unsupported as refusal:
+                self._graphs[key] = refusal
+        if isinstance(found := self._graphs[key], Unsupported):
+            raise found
+        return found
+
+
+def _trace(source: Source) -> AtenGraph:
+    if not all(math.isfinite(symbol.high - symbol.low) for symbol in source.symbols):
+        raise Unsupported("one of its sizes has no upper bound")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            captured = capture(source, MAX_TRACES)
+    except StrettoError as error:
+        raise Unsupported(
+            f"PyTorch's definition of it does not trace ({getattr(error, 'cause', 'it fixes a dynamic size')})"
+        ) from error
+    (path, *others) = captured.paths
+    if others or captured.refusals:
+        raise Unsupported(f"PyTorch's definition of it holds only where {path.condition}")
+    if path.graph.writes or data_dependent_symbols([node.results for node in path.graph.nodes]):
+        raise Unsupported("what it does depends on the data")
+    return path.graph

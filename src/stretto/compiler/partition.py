@@ -1,0 +1,153 @@
+"""Cuts lowered steps into as few engines as their dependencies allow.
+
+Every step runs at the earliest stage that it can. Stage `n` is engine `n`, then the PyTorch ops
+that need it; ops that need no engine come first, at stage -1. So there is one engine more than the
+longest chain of engine, PyTorch, engine. Layers that read no tensor from outside, such as constants,
+belong to no stage: each engine that needs them has its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, map_leaves
+from stretto.compiler.lowering import Lowered
+from stretto.ir import sizes
+from stretto.ir.dtypes import DType
+from stretto.ir.graph import Graph, Layer, Tensor, needed_layers
+from stretto.ir.sizes import Condition, Expr
+from stretto.runtime.program import EngineStep, Slot, TorchStep, Variant
+from stretto.runtime.tree import Tree
+
+aten = torch.ops.aten
+
+
+class _Partition:
+    def __init__(self, graph: AtenGraph, lowered: Lowered) -> None:
+        self.graph, self.lowered = graph, lowered
+        self.layers = [step for step in lowered.steps if isinstance(step, Layer)]
+        self.stage: dict[Any, int] = {}
+        """For a layer's output, its engine. For a node's result or symbol, the stage that makes it."""
+        self.floating: set[Tensor] = set()
+        self.slots: dict[Any, int] = {var: index for index, var in enumerate(graph.inputs) if var}
+        self.count = len(graph.inputs)
+        self.constants: dict[int, torch.Tensor] = {}
+        self.nodes: defaultdict[int, list[Node]] = defaultdict(list)
+        self.exports: defaultdict[int, dict[Any, Tensor]] = defaultdict(dict)
+        """For each engine, the tensor that it puts in the slot of each key."""
+        for step in lowered.steps:
+            self._place_layer(step) if isinstance(step, Layer) else self._place_node(step)
+
+    def _earliest_engine(self, tensor: Tensor) -> int:
+        received = self.lowered.received.get(tensor)
+        return self.stage[tensor] if received is None else self.stage.get(received, -1) + 1
+
+    def _after(self, sized: Any) -> Iterable[int]:
+        return (self.stage[symbol] for symbol in data_dependent_symbols(sized))
+
+    def _place_layer(self, layer: Layer) -> None:
+        after_sizes = (stage + 1 for stage in self._after(list(layer.sizes())))
+        stage = max((0, *map(self._earliest_engine, layer.inputs), *after_sizes))
+        self.stage |= dict.fromkeys(layer.outputs, stage)
+        if self.floating.issuperset(layer.inputs):
+            self.floating.update(layer.outputs)
+
+    def _place_node(self, node: Node) -> None:
+        stage = max((-1, *map(self._available, node.inputs), *self._after(node.args)))
+        self.nodes[stage].append(node)
+        self.stage |= dict.fromkeys(node.outputs, stage)
+        for symbol in data_dependent_symbols(node.results):
+            self.stage.setdefault(symbol, stage)
+
+    def _available(self, var: Var) -> int:
+        """The stage from which PyTorch can read `var`."""
+        tensor = self.lowered.computed.get(var) if var.data is None else None
+        var = self.lowered.received.get(tensor, var) if tensor else var
+        return self.stage[tensor] if tensor in self.stage else self.stage.get(var, -1)
+
+    def slot(self, key: Any) -> int:
+        if key not in self.slots:
+            self.slots[key], self.count = self.count, self.count + 1
+        return self.slots[key]
+
+    def read(self, leaf: Any) -> Any:
+        """How PyTorch gets at a leaf of a node's arguments."""
+        if not isinstance(leaf, Var):
+            return leaf
+        tensor = self.lowered.computed.get(leaf)
+        if leaf.data is not None:
+            self.constants.setdefault(self.slot(leaf), leaf.data.to("cpu", copy=True))
+        elif tensor in self.lowered.received:
+            return Slot(self.slot(self.lowered.received[tensor]), leaf.dtype)
+        elif tensor is not None:
+            self.exports[self.stage[tensor]][tensor] = tensor
+            return Slot(self.slot(tensor), leaf.dtype)
+        return Slot(self.slot(leaf), leaf.dtype)
+
+    def result(self, leaf: Any) -> Any:
+        """How the caller gets an output. Distinct outputs never share memory."""
+        if not isinstance(leaf, Var):
+            return leaf
+        tensor = self.lowered.computed.get(leaf)
+        if tensor is None:
+            shared = leaf.data is not None or leaf in self.graph.state or leaf in self.graph.writes
+            return replace(self.read(leaf), copy=shared or self._may_alias(leaf))
+        if tensor in self.lowered.received and self.lowered.received[tensor] in self.stage:
+            return replace(self.read(leaf), copy=True)
+        self.exports[self._earliest_engine(tensor)]["result", leaf] = tensor
+        return Slot(self.slot(("result", leaf)), leaf.dtype)
+
+    def _may_alias(self, var: Var) -> bool:
+        """Whether PyTorch may have made `var` as a view of something that outlives the call."""
+        return var in self.stage and bool(self.constants or self.graph.state or self.graph.writes)
+
+    def engine(self, stage: int) -> EngineStep | None:
+        exports = self.exports[stage]
+        if not exports:
+            return None
+        own = [
+            layer for layer in self.layers if layer.outputs[0] in self.floating or self.stage[layer.outputs[0]] == stage
+        ]
+        kept = needed_layers(own, exports.values())
+        made = {tensor for layer in kept for tensor in layer.outputs}
+        read = dict.fromkeys((*(tensor for layer in kept for tensor in layer.inputs), *exports.values()))
+        inputs = [tensor for tensor in read if tensor not in made]
+        slots: list[int | None] = []
+        for tensor in inputs:
+            if tensor not in self.lowered.received:
+                self.exports[self.stage[tensor]][tensor] = tensor
+            slots.append(self.slot(self.lowered.received.get(tensor, tensor)))
+        graph = Graph(tuple(inputs), kept, tuple(exports.values()))
+        carriers = tuple(map(_carrier, graph.missing_sizes()))
+        graph = replace(graph, inputs=graph.inputs + carriers)
+        return EngineStep(graph, b"", (*slots, *[None] * len(carriers)), tuple(map(self.slot, exports)))
+
+    def torch_step(self, node: Node) -> TorchStep:
+        # A view of what an engine or the caller laid out differently from eager may need a copy.
+        op = aten.reshape.default if node.op in (aten.view.default, aten._unsafe_view.default) else node.op
+        outputs = tuple(self.slot(result) if isinstance(result, Var) else None for result in node.results)
+        measured = torch.Tag.dynamic_output_shape in op.tags or data_dependent_symbols(node.results)
+        measures = tuple(r.shape if isinstance(r, Var) else r if isinstance(r, Expr) else None for r in node.results)
+        return TorchStep(op, map_leaves(self.read, node.args), outputs, measures if measured else ())
+
+
+def _carrier(size: Expr) -> Tensor:
+    """An empty input whose shape tells an engine a size that the host has computed."""
+    return Tensor(DType.FLOAT32, (size - min(sizes.bounds(size)[0], 0), 0))
+
+
+def partition(graph: AtenGraph, lowered: Lowered, condition: Condition, tree: Tree) -> Variant:
+    """The steps of a variant, with no plans yet."""
+    cut = _Partition(graph, lowered)
+    in_pytorch = {stage: [cut.torch_step(node) for node in nodes] for stage, nodes in cut.nodes.items()}
+    outputs = tuple(map(cut.result, graph.outputs))
+    writes = {cut.slot(target): cut.result(value) for target, value in graph.writes.items()}
+    steps: list[EngineStep | TorchStep] = []
+    # Backwards, since what an engine must give depends on what later ones read.
+    for stage in range(max((0, *cut.stage.values(), *cut.exports)), -2, -1):
+        steps[:0] = [*filter(None, [cut.engine(stage)]), *in_pytorch.get(stage, ())]
+    state = {cut.slot(var): var.name for var in graph.state}
+    return Variant(condition, cut.constants, state, tuple(steps), graph.checks, writes, outputs, tree)

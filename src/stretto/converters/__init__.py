@@ -1,0 +1,7 @@
+"""One short function for each ATen op, in files by family. Importing a family registers it."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

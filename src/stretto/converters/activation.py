@@ -1,0 +1,88 @@
+"""Activation functions."""
+
+from stretto.builder.elementwise import activation, expm1, maximum, minimum, reduce, unary, where
+from stretto.builder.value import Value, as_value, emit
+from stretto.converters.registry import aten, converts
+from stretto.errors import Unsupported
+from stretto.ir import layers
+
+
+@converts(aten.relu.default)
+def relu(x: Value) -> Value:
+    return activation("relu", x) if x.dtype.is_floating_point else maximum(x, 0)
+
+
+@converts(aten.leaky_relu.default)
+def leaky_relu(x: Value, negative_slope: float) -> Value:
+    return where(x > 0, x, x * negative_slope)
+
+
+@converts(aten.elu.default)
+def elu(x: Value, alpha: float, scale: float = 1, input_scale: float = 1) -> Value:
+    x = x.widened()
+    return where(x > 0, x, alpha * expm1(x * input_scale)) * scale
+
+
+@converts(aten.selu.default)
+def selu(x: Value) -> Value:
+    return elu(x, 1.6732632423543772, 1.0507009873554805)
+
+
+@converts(aten.celu.default)
+def celu(x: Value, alpha: float) -> Value:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@converts(aten.hardtanh.default, aten.relu6.default)
+def hardtanh(x: Value, low: float = 0, high: float = 6) -> Value:
+    return minimum(maximum(x, as_value(low, x.dtype)), as_value(high, x.dtype))
+
+
+@converts(aten.sigmoid.default)
+def sigmoid(x: Value) -> Value:
+    return activation("sigmoid", x)
+
+
+@converts(aten.tanh.default)
+def tanh(x: Value) -> Value:
+    return activation("tanh", x)
+
+
+@converts(aten.silu.default)
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+@converts(aten.hardsigmoid.default)
+def hardsigmoid(x: Value) -> Value:
+    return activation("hard_sigmoid", x, 1 / 6, 0.5)
+
+
+@converts(aten.hardswish.default)
+def hardswish(x: Value) -> Value:
+    return x * hardsigmoid(x)
+
+
+@converts(aten.gelu.default)
+def gelu(x: Value, approximate: str) -> Value:
+    return activation("gelu_tanh" if approximate == "tanh" else "gelu_erf", x)
+
+
+@converts(aten.softmax.int, aten._softmax.default)
+def softmax(x: Value, dim: int) -> Value:
+    ranked = x.widened().ranked(max(x.rank, 2))
+    return emit(layers.Softmax(ranked.rank - max(x.rank, 1) + x.axis(dim)), ranked).reshape(*x.shape)
+
+
+@converts(aten.log_softmax.int, aten._log_softmax.default)
+def log_softmax(x: Value, dim: int) -> Value:
+    shifted = x.widened() - reduce("max", x, dim, keep=True)
+    return shifted - unary("log", reduce("sum", unary("exp", shifted), dim, keep=True))
+
+
+@converts(aten.dropout.default, aten.feature_dropout.default)
+@converts(aten.alpha_dropout.default, aten.feature_alpha_dropout.default)
+def dropout(x: Value, p: float, train: bool) -> Value:
+    if train and p:
+        raise Unsupported("dropout is active in training mode; call `model.eval()`")
+    return x

@@ -1,0 +1,87 @@
+"""Sums, products and powers."""
+
+import torch
+
+from stretto.aten.graph import Var
+from stretto.builder.elementwise import remainder, unary, where
+from stretto.builder.layout import full
+from stretto.builder.value import HALVES, Operand, Value, as_value, binary, equal, promote, result_type, true_divide
+from stretto.converters.registry import aten, converts
+from stretto.ir.sizes import Scalar
+
+
+def _scaled_sum(function: str, x: Operand, other: Operand, alpha: Scalar) -> Value:
+    if alpha == 1:
+        return binary(function, x, other)
+    dtype = result_type(x, other)
+    dtype = torch.float32 if dtype in HALVES else dtype
+    return binary(function, x, binary("prod", other, alpha, dtype), dtype)
+
+
+@converts(aten.add.Tensor, aten.add.Scalar)
+def add(x: Operand, other: Operand, alpha: Scalar) -> Value:
+    return _scaled_sum("sum", x, other, alpha)
+
+
+@converts(aten.sub.Tensor, aten.sub.Scalar, aten.subtract.Tensor, aten.subtract.Scalar)
+def sub(x: Operand, other: Operand, alpha: Scalar) -> Value:
+    return _scaled_sum("sub", x, other, alpha)
+
+
+@converts(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(x: Operand, other: Operand, alpha: Scalar) -> Value:
+    return _scaled_sum("sub", other, x, alpha)
+
+
+@converts(aten.mul.Tensor, aten.mul.Scalar, aten.multiply.Tensor, aten.multiply.Scalar)
+def mul(x: Operand, other: Operand) -> Value:
+    return binary("prod", x, other)
+
+
+@converts(aten.neg.default, aten.negative.default)
+def neg(x: Value) -> Value:
+    return -x
+
+
+@converts(aten.abs.default, aten.absolute.default)
+def absolute(x: Value) -> Value:
+    return abs(x)
+
+
+@converts(aten.square.default)
+def square(x: Value) -> Value:
+    return x * x
+
+
+def _by_squaring(x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    half = _by_squaring(x * x, exponent // 2)
+    return half * x if exponent % 2 else half
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """TensorRT's own goes through float. From 64 on, only bases 0, 1 and -1 do not overflow."""
+    odd = remainder(exponent, 2)
+    left = where((exponent < 0) | (exponent > 63), odd + 64, exponent)
+    result, factor = as_value(1, base.dtype), base
+    for _ in range(7):
+        result = where(equal(remainder(left, 2), 1), result * factor, result)
+        left, factor = binary("floor_div", left, 2), factor * factor
+    return where((exponent < 0) & ~equal(abs(base), 1), 0, result)
+
+
+@converts(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(base: Operand, exponent: Operand, *, out: Var) -> Value:
+    floats = result_type(base, exponent).is_floating_point
+    dtype = torch.float32 if floats else torch.int64
+    if isinstance(exponent, int | float):
+        x = as_value(base, dtype)
+        if exponent == 0:
+            return full(out.shape, 1, out.dtype)
+        if abs(exponent) == 0.5:
+            return unary("sqrt", x) if exponent > 0 else unary("recip", unary("sqrt", x))
+        if exponent in (-2, -1, 1, 2, 3, 4) if floats else exponent > 0:
+            raised = _by_squaring(x, abs(int(exponent)))
+            return raised if exponent > 0 else true_divide(1, raised)
+    return binary("pow", base, exponent, dtype) if floats else _integer_power(*promote(base, exponent, dtype=dtype))

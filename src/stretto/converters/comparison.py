@@ -1,0 +1,71 @@
+"""Comparisons, logic, and choosing between values."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from stretto.builder.elementwise import maximum, minimum, where
+from stretto.builder.value import Operand, Value, as_value, binary, equal, result_type
+from stretto.converters.registry import aten, converts
+from stretto.errors import Unsupported
+
+_COMPARISONS: dict[str, Callable[[Value, Operand], Value]] = {
+    "eq": equal,
+    "ne": lambda a, b: ~equal(a, b),
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+}
+for _name, _compare in _COMPARISONS.items():
+    converts(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_compare)
+
+
+def _logical(function: str, a: Value, b: Value) -> Value:
+    return binary(function, a, b, torch.bool)
+
+
+def _bitwise(function: str, a: Operand, b: Operand) -> Value:
+    if result_type(a, b) != torch.bool:
+        raise Unsupported("TensorRT has no bitwise operations on integers")
+    return binary(function, a, b)
+
+
+for _name in ("and", "or", "xor"):
+    converts(getattr(aten, f"logical_{_name}").default)(partial(_logical, _name))
+    for _packet in (getattr(aten, f"bitwise_{_name}"), getattr(aten, f"__{_name}__")):
+        converts(_packet.Tensor, _packet.Scalar)(partial(_bitwise, _name))
+
+
+@converts(aten.logical_not.default)
+def logical_not(x: Value) -> Value:
+    return ~x.to(torch.bool)
+
+
+@converts(aten.bitwise_not.default)
+def bitwise_not(x: Value) -> Value:
+    return ~x if x.dtype == torch.bool else -1 - x
+
+
+converts(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)(where)
+converts(aten.maximum.default, aten.max.other)(maximum)
+converts(aten.minimum.default, aten.min.other)(minimum)
+
+
+@converts(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return where(mask, as_value(value, x.dtype), x)
+
+
+@converts(aten.clamp.default, aten.clamp.Tensor, aten.clip.default, aten.clip.Tensor)
+@converts(aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(x: Value, low: "Operand | None", high: "Operand | None" = None) -> Value:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+@converts(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(x: Value, high: Operand) -> Value:
+    return minimum(x, high)

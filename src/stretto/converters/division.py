@@ -1,0 +1,90 @@
+"""Quotients and remainders, with PyTorch's signs."""
+
+import math
+
+import torch
+
+from stretto.builder import elementwise
+from stretto.builder.elementwise import trunc, unary, where
+from stretto.builder.layout import gather
+from stretto.builder.value import HALVES, Operand, Value, binary, equal, promote, result_type, true_divide
+from stretto.converters.registry import aten, converts
+
+_MANTISSA_BITS = 25  # Float32's 24, and one for a logarithm that is off by one.
+_BITS_PER_ROUND = 35
+
+
+def _operands(a: Operand, b: Operand) -> list[Value]:
+    """Promoted, and then in float32 if they are halves."""
+    return [x.widened() if x.dtype in HALVES else x for x in promote(a, b)]
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent exactly, in two steps so that neither factor overflows."""
+    powers = Value(2.0 ** torch.arange(-100.0, 101.0, dtype=torch.float32, device="cpu"))
+    half = binary("floor_div", exponent, 2)
+    return x * gather(powers, 0, half + 100) * gather(powers, 0, exponent - half + 100)
+
+
+def _as_integer(x: Value) -> tuple[Value, Value]:
+    """A positive, finite float as mantissa * 2**exponent, both int64."""
+    exponent = unary("floor", unary("log", x) * (1 / math.log(2))).to(torch.int64) - _MANTISSA_BITS
+    exponent = elementwise.maximum(exponent, -180)
+    return _scaled(x, -exponent).to(torch.int64), exponent
+
+
+def _float_fmod(a: Value, b: Value, dtype: torch.dtype) -> Value:
+    """The exact remainder, by long division on integers.
+
+    `a - trunc(a / b) * b` is off by a whole `b` when the quotient rounds up, as in 1.0 % 0.1.
+    """
+    divides = (abs(a) >= abs(b)) & (abs(a) < math.inf) & (abs(b) > 0)
+    (rest, high), (divisor, low) = (_as_integer(where(divides, abs(x), 1.0)) for x in (a, b))
+    divisor = where(high < low, divisor * 2, divisor)
+    low = elementwise.minimum(low, high)
+    shifts = Value(2 ** torch.arange(_BITS_PER_ROUND + 1, device="cpu"))
+    span = math.log2(torch.finfo(dtype).max / torch.finfo(dtype).smallest_normal) + _MANTISSA_BITS
+    left = high - low
+    for _ in range(math.ceil(span / _BITS_PER_ROUND)):
+        step = elementwise.minimum(left, _BITS_PER_ROUND)
+        rest, left = elementwise.remainder(rest * gather(shifts, 0, step), elementwise.maximum(divisor, 1)), left - step
+    magnitude = _scaled(rest.widened(), low)
+    return where(divides, where(a < 0, -magnitude, magnitude), where(abs(a) < abs(b), a, math.nan))
+
+
+def _wrong_side(rest: Value, b: Value) -> Value:
+    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+@converts(aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod(x: Operand, other: Operand) -> Value:
+    a, b = _operands(x, other)
+    return _float_fmod(a, b, result_type(x, other)) if a.dtype.is_floating_point else a - binary("div", a, b) * b
+
+
+@converts(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(x: Operand, other: Operand) -> Value:
+    a, b = _operands(x, other)
+    if not a.dtype.is_floating_point:
+        return elementwise.remainder(a, b)
+    rest = fmod(x, other)
+    return where(_wrong_side(rest, b), rest + b, rest)
+
+
+@converts(aten.floor_divide.default, aten.floor_divide.Scalar)
+def floor_divide(x: Operand, other: Operand) -> Value:
+    a, b = _operands(x, other)
+    if not a.dtype.is_floating_point:
+        return binary("floor_div", a, b)
+    rest = fmod(x, other)
+    whole = unary("round", (a - rest) / b)
+    return where(equal(b, 0), a / b, where(_wrong_side(rest, b), whole - 1, whole))
+
+
+@converts(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@converts(aten.divide.Tensor, aten.divide.Scalar, aten.divide.Tensor_mode, aten.divide.Scalar_mode)
+@converts(aten.true_divide.Tensor, aten.true_divide.Scalar)
+def div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(x, other)
+    return trunc(binary("div", x, other)) if rounding_mode else true_divide(x, other)

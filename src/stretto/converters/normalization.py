@@ -1,0 +1,73 @@
+"""Norms. Statistics are float32 whatever the input is."""
+
+import torch
+
+from stretto.builder.elementwise import reduce, unary
+from stretto.builder.layout import along, expand
+from stretto.builder.value import Value, as_value, emit
+from stretto.converters.registry import aten, converts
+from stretto.ir import layers
+from stretto.ir.sizes import Expr, Size
+
+
+def _standardized(x: Value, axes: list[int], eps: float) -> Value:
+    centred = x.widened() - reduce("avg", x, axes, keep=True)
+    return centred / unary("sqrt", reduce("avg", centred * centred, axes, keep=True) + eps)
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _per_channel(x: Value, *vectors: Value | None) -> list[Value | None]:
+    return [None if vector is None else along(vector.widened(), 1, x.rank) for vector in vectors]
+
+
+@converts(aten.layer_norm.default)
+def layer_norm(x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float) -> Value:
+    axes = list(range(x.rank - len(shape), x.rank))
+    if any(isinstance(size, Expr) for size in shape):
+        return _affine(_standardized(x, axes, eps), weight, bias)
+    ranked = x.ranked(max(x.rank, len(shape) + 1))
+    scale, shift = (
+        expand(as_value(default if given is None else given, x.dtype), shape).ranked(ranked.rank)
+        for given, default in ((weight, 1), (bias, 0))
+    )
+    normalize = layers.Normalize(tuple(range(ranked.rank - len(shape), ranked.rank)), eps)
+    return emit(normalize, ranked, scale, shift).reshape(*x.shape)
+
+
+@converts(aten.rms_norm.default)
+def rms_norm(x: Value, shape: list[Size], weight: Value | None, eps: float | None) -> Value:
+    wide = x.widened()
+    squares = reduce("avg", wide * wide, range(-len(shape), 0), keep=True)
+    return _affine(
+        wide / unary("sqrt", squares + (torch.finfo(torch.float32).eps if eps is None else eps)), weight, None
+    )
+
+
+@converts(aten.batch_norm.default)
+def batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
+    training: bool, momentum: float, eps: float,
+) -> Value:  # fmt: skip
+    weight, bias, mean, variance = _per_channel(x, weight, bias, mean, variance)
+    if training or mean is None or variance is None:
+        return _affine(_standardized(x, [0, *range(2, x.rank)], eps), weight, bias)
+    scale = _affine(unary("recip", unary("sqrt", variance + eps)), weight, None)
+    return _affine(x.widened() - mean, scale, bias)
+
+
+@converts(aten._native_batch_norm_legit_no_training.default)
+def frozen_batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, momentum: float, eps: float
+) -> tuple[Value, None, None]:
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps), None, None
+
+
+@converts(aten.group_norm.default)
+def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    standard = _standardized(grouped, list(range(2, grouped.rank)), eps).reshape(*x.shape)
+    return _affine(standard, *_per_channel(x, weight, bias))

@@ -1,0 +1,97 @@
+"""Views, and joining and splitting tensors."""
+
+from stretto.aten.graph import Var
+from stretto.builder.layout import concat, expand, narrow
+from stretto.builder.value import Value
+from stretto.converters.registry import aten, converts
+from stretto.ir import sizes
+from stretto.ir.sizes import Size
+
+
+@converts(
+    aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.view_as.default, aten.reshape_as.default
+)
+@converts(aten.flatten.using_ints, aten.unflatten.int, aten.ravel.default, aten.unsqueeze.default)
+@converts(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def view(x: Value, *, out: Var) -> Value:
+    return x.reshape(*out.shape)
+
+
+@converts(aten.expand.default, aten.expand_as.default, aten.broadcast_to.default)
+def broadcast(x: Value, *, out: Var) -> Value:
+    return expand(x, out.shape)
+
+
+@converts(aten.permute.default)
+def permute(x: Value, dims: list[int]) -> Value:
+    return x.permute(*dims)
+
+
+@converts(aten.transpose.int, aten.swapaxes.default, aten.swapdims.default, aten.mT.default)
+def transpose(x: Value, first: int = -2, second: int = -1) -> Value:
+    return x.transpose(first, second)
+
+
+@converts(aten.t.default, aten.numpy_T.default)
+def reverse_axes(x: Value) -> Value:
+    return x.permute(*reversed(range(x.rank)))
+
+
+@converts(aten.repeat.default)
+def repeat(x: Value, repeats: list[Size], *, out: Var) -> Value:
+    x = x.ranked(len(repeats))
+    for axis, times in enumerate(repeats):
+        if times != 1:
+            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+            x = expand(x.unsqueeze(axis), (*before, times, size, *after)).reshape(*before, times * size, *after)
+    return x
+
+
+@converts(aten.cat.default, aten.concat.default, aten.concatenate.default)
+def cat(parts: list[Value], dim: int, *, out: Var) -> Value:
+    # An empty vector may stand beside tensors of any rank.
+    return concat([part.to(out.dtype) for part in parts if part.rank == out.rank], dim)
+
+
+@converts(aten.stack.default)
+def stack(parts: list[Value], dim: int) -> Value:
+    return concat([part.unsqueeze(dim) for part in parts], dim)
+
+
+@converts(aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
+def split(x: Value, how: object, dim: int, *, out: tuple[Var, ...] | Var) -> list[Value]:
+    parts, start = [], 0
+    for part in out if isinstance(out, tuple) else (out,):
+        parts.append(narrow(x, dim, start, part.shape[dim]))
+        start += part.shape[dim]  # type: ignore[assignment]
+    return parts
+
+
+def position(index: Size, size: Size) -> Size:
+    """An index counted from the front, where a negative one counts from the back."""
+    return sizes.apply("where", index < 0, index + size, index)  # type: ignore[no-any-return]
+
+
+def slice_start(start: "Size | None", size: Size) -> Size:
+    return 0 if start is None else sizes.minimum(sizes.maximum(position(start, size), 0), size)
+
+
+@converts(aten.slice.Tensor)
+def slice_(x: Value, dim: int, start: "Size | None", end: object, step: Size, *, out: Var) -> Value:
+    return narrow(x, dim, slice_start(start, x.shape[dim]), out.shape[dim], step)
+
+
+@converts(aten.narrow.default)
+def narrow_(x: Value, dim: int, start: Size, length: Size) -> Value:
+    return narrow(x, dim, position(start, x.shape[dim]), length)
+
+
+@converts(aten.select.int)
+def select(x: Value, dim: int, index: Size) -> Value:
+    axis = x.axis(dim)
+    return narrow(x, axis, position(index, x.shape[axis]), 1).reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+
+
+@converts(aten.unbind.int)
+def unbind(x: Value, dim: int) -> list[Value]:
+    return [select(x, dim, index) for index in range(x.shape[dim])]

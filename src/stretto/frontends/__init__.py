@@ -1,0 +1,1 @@
+"""Turn a framework's model into ATen graphs. Nothing here knows of TensorRT."""

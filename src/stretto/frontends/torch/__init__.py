@@ -1,0 +1,1 @@
+"""The PyTorch front end, built on `torch.export`."""

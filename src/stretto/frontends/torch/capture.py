@@ -1,0 +1,181 @@
+"""Covers a model's whole range of sizes with graphs that are right there.
+
+One trace follows one path through the model. Where its assumptions fail inside the range, the model
+is traced again: if it computes the same there, the first graph takes those sizes too; if not, they
+get a graph of their own; if the model itself fails there, calls at those sizes are refused.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stretto.aten.graph import AtenGraph
+from stretto.errors import StrettoError, StrettoWarning
+from stretto.frontends.torch.domain import Domain, Mask, narrowed
+from stretto.frontends.torch.equivalence import ShapeCheck, same_at
+from stretto.frontends.torch.source import Source
+from stretto.frontends.torch.trace import ExportError, Trace, trace
+from stretto.ir import sizes
+from stretto.ir.sizes import Condition, Point, Symbol, all_of, apply
+from stretto.runtime.tree import Tree
+
+MAX_TRACES = 16
+
+
+@dataclass(frozen=True)
+class Path:
+    """One way through the model, and the sizes at which it is taken."""
+
+    graph: AtenGraph
+    tree: Tree
+    condition: Condition
+
+
+@dataclass(frozen=True)
+class Capture:
+    paths: list[Path]
+    refusals: list[tuple[Condition, str]]
+
+
+@dataclass
+class _Region:
+    trace: Trace
+    point: Point
+    check: ShapeCheck
+    alternatives: list[list[Condition]]
+    """The graph is right wherever all the conditions of one of these hold."""
+
+    @property
+    def condition(self) -> Condition:
+        return apply("not", all_of(apply("not", all_of(part)) for part in self.alternatives))
+
+
+def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
+    symbols = source.symbols
+    # A size of 0 or 1 would be frozen into the trace, so the first one avoids them.
+    start = {symbol.name: min(max(symbol.tuned, 2), symbol.high) for symbol in symbols}
+    try:
+        first = trace(source, start)
+    except ExportError:
+        if start == (start := {symbol.name: symbol.tuned for symbol in symbols}):
+            raise
+        first = trace(source, start)
+    if not symbols:
+        return Capture([Path(first.graph, first.tree, True)], [])
+
+    domain = Domain(symbols, start)
+    regions = [_region(first, start, domain)]
+    refusals: list[tuple[Condition, str]] = []
+    settled = domain.where(regions[0].condition) | _given_up(source, regions[0], domain)
+    for traces in range(1, max_traces + 1):
+        if settled.all():
+            break
+        point = domain.extremes(~settled)[0]
+        if traces == max_traces:
+            raise _too_many_paths(first, point, max_traces)
+        try:
+            new = _region(trace(source, point), point, domain)
+        except ExportError as error:
+            refusals.append((_alike(regions, point), error.cause))
+            settled = settled | domain.where(refusals[-1][0])
+            continue
+        covered = domain.where(new.condition)
+        probes = domain.extremes(covered & ~settled)
+        for old in regions:
+            if all(old.check.holds(p) and same_at(old.trace, new.trace, p) for p in probes):
+                old.alternatives += new.alternatives
+                break
+        else:
+            regions.append(new)
+        settled = settled | covered
+    taken = np.logical_or.reduce([domain.where(region.condition) for region in regions])
+    _report_refusals(source, domain, taken, refusals)
+    return Capture([_path(region, domain) for region in regions], refusals)
+
+
+def _region(traced: Trace, point: Point, domain: Domain) -> _Region:
+    """Find which of the ops' guards matter, by checking shapes where each fails."""
+    check = ShapeCheck(traced.graph)
+    needed = list(traced.decisions)
+    inside = domain.where(all_of(needed))
+    failures = {guard: mask for guard in traced.guards if (mask := inside & ~domain.where(guard)).any()}
+    crowding = sum(mask.astype(np.int32) for mask in failures.values())
+    # Where few guards fail together, a wrong shape is most likely this guard's doing.
+    for guard in sorted(failures, key=lambda guard: crowding[failures[guard]].min()):
+        if (mask := inside & failures[guard]).any():
+            alone = mask & (crowding == crowding[mask].min())
+            if not all(map(check.holds, domain.extremes(alone))):
+                needed.append(guard)
+                inside = inside & ~failures[guard]
+    for guard, failing in failures.items():
+        if (mask := inside & failing).any() and not all(map(check.holds, domain.extremes(mask))):
+            needed.append(guard)
+            inside = inside & ~failing
+    return _Region(traced, point, check, [needed])
+
+
+def _given_up(source: Source, region: _Region, domain: Domain) -> Mask:
+    """Sizes not to try, because the model fixes or ties dimensions that were only hinted at."""
+    settled = [
+        condition
+        for condition in region.alternatives[0]
+        if isinstance(condition, sizes.Call)
+        and condition.function == "eq"
+        and all(isinstance(side, int | Symbol) for side in condition.args)
+        and all(symbol.name in source.optional for symbol in sizes.symbols(condition))
+    ]
+    return ~domain.where(all_of(settled))
+
+
+def _alike(regions: list[_Region], point: Point) -> Condition:
+    """The sizes that pass and fail the same tests as `point`."""
+    tests = [test for region in regions for part in region.alternatives for test in part]
+    return all_of(test if sizes.evaluate(test, point) else apply("not", test) for test in tests)
+
+
+def _path(region: _Region, domain: Domain) -> Path:
+    """The region's graph, with each symbol cut down to the values that it takes there."""
+    condition = region.condition
+    tuned = {symbol.name: symbol.tuned for symbol in domain.symbols}
+    tuned = tuned if sizes.evaluate(condition, tuned) else dict(region.point)
+    values = {}
+    for symbol in domain.symbols:
+        lows, highs = zip(*(narrowed(symbol, part) for part in region.alternatives), strict=True)
+        narrow = replace(symbol, low=min(lows), high=max(highs), tuned=tuned[symbol.name])
+        if narrow != symbol:
+            values[symbol.name] = narrow.low if narrow.low == narrow.high else narrow
+    graph = region.trace.graph
+    return Path(graph.substituted(values) if values else graph, region.trace.tree, condition)
+
+
+def _at(point: Point) -> str:
+    return ", ".join(f"{name}={value}" for name, value in point.items())
+
+
+def _too_many_paths(first: Trace, point: Point, limit: int) -> StrettoError:
+    broken = [(c, where) for c, where in first.decisions.items() if not sizes.evaluate(c, point)]
+    example = (
+        f" Its trace holds only if {broken[0][0]}{f' ({broken[0][1]})' if broken[0][1] else ''}." if broken else ""
+    )
+    return StrettoError(
+        f"The model takes more than {limit} different paths over its range of sizes, for instance at {_at(point)}."
+        f"{example} Make that size fixed, or keep it out of Python loops, branches and `int()`."
+    )
+
+
+def _report_refusals(source: Source, domain: Domain, taken: Mask, refusals: list[tuple[Condition, str]]) -> None:
+    if not refusals:
+        return
+    point = domain.extremes(domain.where(refusals[0][0]))[0]
+    problem = f"The model fails at some sizes in its range, such as {_at(point)}: {refusals[0][1]}."
+    for symbol in domain.symbols:
+        only = domain.extremes(taken)[0][symbol.name]
+        if symbol.name not in source.optional and not (taken & ~domain.where(apply("eq", symbol, only))).any():
+            raise StrettoError(f"{problem} It works only at {symbol}={only}: make that size fixed.")
+    if not source.loose.issuperset(symbol.name for symbol in sizes.symbols(refusals[0][0])):
+        warnings.warn(
+            f"{problem} Calls at such sizes will be refused. Narrow the range, tie sizes with `name=`, or add `/MULTIPLE`.",
+            StrettoWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,99 @@
+"""Tests whether a traced graph is also right at sizes that its trace did not promise."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from stretto import compat
+from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves, run_op, symbols_in
+from stretto.frontends.torch.trace import Trace, quietly
+from stretto.ir import sizes
+from stretto.ir.sizes import Expr, Point
+
+aten = torch.ops.aten
+# Each gives its first argument's elements in order, so the result's shape says all about it.
+_RESHAPES = {
+    aten.alias, aten.detach, aten.clone, aten.contiguous, aten.view, aten._unsafe_view, aten.reshape,
+    aten.squeeze, aten.unsqueeze, aten.flatten,
+}  # fmt: skip
+_IDENTITY_IF_SAME_SHAPE = {aten.slice, aten.expand}
+
+
+def _frozen(value: Any) -> Hashable:
+    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
+
+
+class ShapeCheck:
+    """Asks each op for its result's shape at concrete sizes, and compares with the graph's."""
+
+    def __init__(self, graph: AtenGraph) -> None:
+        def summary(leaf: Any) -> Any:
+            return (leaf.dtype, leaf.shape) if isinstance(leaf, Var) else leaf
+
+        self._nodes = {
+            (node.op, _frozen(map_leaves(summary, (node.args, node.results)))): node
+            for node in graph.nodes
+            if isinstance(node.op, compat.OpOverload)
+            and symbols_in(node.args)
+            and not data_dependent_symbols((node.args, node.results))
+        }.values()
+        self._verdicts: dict[Hashable, bool] = {}
+
+    def holds(self, point: Point) -> bool:
+        with quietly():
+            return all(self._node_holds(node, point) for node in self._nodes)
+
+    def _node_holds(self, node: Node, point: Point) -> bool:
+        def concrete(leaf: Any) -> Any:
+            if isinstance(leaf, Var):
+                return torch.empty(sizes.evaluate_shape(leaf.shape, point), dtype=leaf.dtype, device="meta")
+            return sizes.evaluate(leaf, point)
+
+        key = node, tuple(point[symbol.name] for symbol in sorted(symbols_in((node.args, node.results)), key=repr))
+        if key not in self._verdicts:
+            try:
+                results = run_op(node.op, map_leaves(concrete, node.args), torch.device("meta"))
+                self._verdicts[key] = all(
+                    tuple(got.shape) == sizes.evaluate_shape(want.shape, point)
+                    for got, want in zip(results, node.results, strict=True)
+                    if isinstance(want, Var) and got is not None
+                )
+            except Exception:  # The op refuses these sizes, in whatever way it likes.
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+
+def same_at(first: Trace, second: Trace, point: Point) -> bool:
+    """Whether two traces compute the same thing at `point`, op for op."""
+    numbers: dict[Hashable, int] = {}
+    return first.tree == second.tree and _number(first.graph, point, numbers) == _number(second.graph, point, numbers)
+
+
+def _number(graph: AtenGraph, point: Point, numbers: dict[Hashable, int]) -> Hashable:
+    """Give equal numbers to values that are computed alike, and return those of the results."""
+    values: dict[Var, Hashable] = {var: ("input", index) for index, var in enumerate(graph.inputs) if var}
+    values |= {var: ("state", var.name) for var in graph.state}
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, Var):
+            if leaf not in values:
+                assert leaf.data is not None
+                small = leaf.data.numel() <= 4096  # Each trace makes its literals anew.
+                values[leaf] = repr(leaf.data.tolist()) if small else (leaf.data.data_ptr(), leaf.data.stride())
+            return values[leaf], leaf.dtype, map_leaves(describe, leaf.shape)
+        if isinstance(leaf, AtenGraph):
+            return _number(leaf, point, numbers)
+        return sizes.substitute(leaf, point) if isinstance(leaf, Expr) else leaf
+
+    for node in graph.nodes:
+        args = map_leaves(describe, node.args)
+        packet = getattr(node.op, "overloadpacket", None)
+        for index, result in enumerate(node.outputs):
+            source = next(leaves(node.args), None)
+            unchanged = packet in _IDENTITY_IF_SAME_SHAPE and map_leaves(describe, result.shape) == args[0][2]
+            if isinstance(source, Var) and source.dtype == result.dtype and (packet in _RESHAPES or unchanged):
+                values[result] = values[source]
+            else:
+                values[result] = numbers.setdefault((node.op, _frozen(args), index), len(numbers))
+    return _frozen(map_leaves(describe, (graph.outputs, list(graph.writes.items()))))

@@ -1,0 +1,93 @@
+"""Removes in-place updates from an exported program, as cheaply as is safe.
+
+Functionalising a whole graph costs more than exporting it. Most in-place ops, such as `relu_`,
+write to a fresh tensor that nothing else reads afterwards, and can simply become their pure twins.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from stretto import compat
+from stretto.aten.graph import full_arguments, leaves
+
+aten = torch.ops.aten
+
+
+def pure_twin(op: Any) -> Any:
+    """The op that returns what `op` writes into its first argument, or None."""
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or not name.endswith("_"):
+        return None
+    packet = getattr(aten, name.replace("__i", "__", 1) if name.startswith("__i") else name[:-1], None)
+    wanted = [(a.name, str(a.type)) for a in compat.schema(op).arguments]
+    for twin in (getattr(packet, overload) for overload in (packet.overloads() if packet else ())):
+        if [(a.name, str(a.type)) for a in compat.schema(twin).arguments] == wanted:
+            return twin
+    return None
+
+
+def _storages(node: Node) -> set[int]:
+    return {
+        compat.storage_id(v)
+        for v in leaves(node.meta.get("val"))
+        if isinstance(v, torch.Tensor) and v.layout == torch.strided
+    }
+
+
+def _writes(node: Node) -> bool:
+    if node.target is torch.ops.higher_order.wrap_with_autocast:
+        return bool(node.args[2])  # Functionalising also spells out the casts of an enabled one.
+    if not isinstance(node.target, compat.OpOverload):
+        return False
+    schema = compat.schema(node.target)
+    if schema.is_mutable or "norm" not in schema.name:
+        return bool(schema.is_mutable)
+    # A norm in training mode updates its statistics, though its schema does not say so.
+    named = dict(
+        zip((a.name for a in schema.arguments), full_arguments(node.target, node.args, dict(node.kwargs)), strict=True)
+    )
+    return named.get("running_mean") is not None and bool(named.get("training") or named.get("use_input_stats"))
+
+
+def _only_local_writes(module: GraphModule) -> bool:
+    order = {node: index for index, node in enumerate(module.graph.nodes)}
+    sharing: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in module.graph.nodes:
+        if _writes(node):
+            target = node.args[0]
+            if (
+                not isinstance(target, Node)
+                or not isinstance(node.target, compat.OpOverload)
+                or not pure_twin(node.target)
+            ):
+                return False
+            for alias in (alias for storage in _storages(target) for alias in sharing[storage]):
+                readers = (user for user in alias.users if user.target is not aten.sym_size.int)
+                if alias.op != "call_function" or any(order[user] > order[node] for user in readers):
+                    return False
+        for storage in _storages(node):
+            sharing[storage].append(node)
+    return True
+
+
+def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
+    """`program`, in which every in-place op that is left may be read as its `pure_twin`."""
+    modules = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)]
+    if all(map(_only_local_writes, modules)):
+        return program
+    for module in modules:
+        _keep_casts(module)
+    return program.run_decompositions({})
+
+
+def _keep_casts(module: GraphModule) -> None:
+    """Functionalising drops a cast that changes nothing, but under fp16 `x.float()` matters."""
+    written = {storage for node in module.graph.nodes if _writes(node) for storage in _storages(node)}
+    for node in module.graph.find_nodes(op="call_function", target=aten.to.dtype):
+        if node.args[1] == torch.float32 and written.isdisjoint(_storages(node)):
+            node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": torch.float32}
+    module.recompile()

@@ -1,0 +1,209 @@
+"""Exports a model once, at given sizes, and records what the trace assumed about sizes."""
+
+import logging
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, replace
+from io import StringIO
+from types import FrameType
+from typing import Any
+
+import torch
+
+from stretto import compat
+from stretto.aten.graph import AtenGraph, data_dependent_symbols
+from stretto.errors import StrettoError, summarize
+from stretto.frontends.torch.importer import MODEL, Importer, is_users
+from stretto.frontends.torch.mutation import without_distant_writes
+from stretto.frontends.torch.source import PLAIN, Source
+from stretto.frontends.torch.symbolic import Translator, Untranslatable
+from stretto.ir import sizes
+from stretto.ir.sizes import Condition, Expr, Point, Size
+from stretto.runtime.tree import LEAF, Tree
+
+_EXPORTING = threading.RLock()  # Export patches global state.
+
+
+class ExportError(StrettoError):
+    """The model fails, or cannot be traced, at some sizes. `cause` says so in one line."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The model does not export: {cause}. Check that it runs on inputs of these sizes and dtypes, and "
+            "that no Python branch depends on a tensor's values (use `torch.where` or `torch.cond`)."
+        )
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: AtenGraph
+    tree: Tree
+    decisions: dict[Condition, str]
+    """What the model's own code decided from sizes, and where. The graph is wrong elsewhere."""
+    guards: list[Condition]
+    """What ops assumed to work out shapes and strides. The graph is often right elsewhere too."""
+
+
+class _Recorder(torch.nn.Module):
+    """The model as a function of flat leaves, which notes each decision taken on a size."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.add_module(MODEL, source.module)
+        self.training = source.module.training
+        # Export restores a module's attributes afterwards, but does not look into this object.
+        self.notes = _Notes(source)
+
+    def forward(self, *traced: Any) -> tuple[Any, ...]:
+        return self.notes.run(traced)
+
+
+class _Notes:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.translate = Translator()
+        self.inputs: list[tuple[Size, Any]] = []
+        self.decisions: dict[tuple[Any, Any], str] = {}
+        self.outputs: list[Any] = []
+        self.tree = LEAF
+
+    def run(self, traced: tuple[Any, ...]) -> tuple[Any, ...]:
+        remaining = iter(traced)
+        leaves = [next(remaining) if _is_traced(spec) else spec.value for spec in self.source.signature.inputs]
+        for spec, leaf in zip(self.source.signature.inputs, leaves, strict=True):
+            pairs = zip(spec.shape, leaf.shape, strict=True) if spec.dtype else [(spec.value, leaf)]
+            self.inputs += [(size, actual) for size, actual in pairs if isinstance(size, Expr)]
+        self._declare([(size, actual) for size, actual in self.inputs if isinstance(actual, torch.SymInt)])
+        self.tree = Tree.of(self.source.call(leaves), self.outputs)
+        for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
+            if not isinstance(leaf, (*PLAIN, *_TRACED)):
+                raise StrettoError(
+                    f"The model returns a {type(leaf).__name__} as {name}. Return tensors in tuples, lists, "
+                    "dicts or dataclasses (for a transformers model, try `use_cache=False`)."
+                )
+        return tuple(leaf for leaf in self.outputs if isinstance(leaf, _TRACED))
+
+    def _declare(self, dynamic: list[tuple[Any, torch.SymInt]]) -> None:
+        """Tell the tracer the ranges and ties, and start to listen."""
+        for size, actual in dynamic:
+            self.translate.known[compat.symbol_of(actual)] = size
+            low, high = sizes.bounds(size)
+            compat.allow_size(actual, max(low, 1), high)
+        first: dict[Any, torch.SymInt] = {}
+        for size, actual in sorted(dynamic, key=lambda pair: not isinstance(pair[0], sizes.Symbol)):
+            symbol, scale, offset = sizes.linear(size) or (size, 1, 0)
+            twin = first[symbol] * scale + offset if symbol in first else first.setdefault(size, actual)
+            if twin is not actual:
+                torch._check(actual == twin)
+        if dynamic:
+            self.translate.shape_env = dynamic[0][1].node.shape_env
+            compat.watch_decisions(self.translate.shape_env, self._decided)
+
+    def _decided(self, expression: Any, answer: Any, frame: FrameType | None) -> None:
+        if not expression.free_symbols or (expression, answer) in self.decisions:
+            return
+        where = ""
+        while frame and frame.f_code is not _Notes.run.__code__:
+            code = frame.f_code
+            if code.co_name == "__torch_dispatch__":
+                return  # Inside an op, where no decision changes which ops are recorded.
+            if not where and is_users(code.co_filename):
+                where = f"{code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        if frame:
+            self.decisions[expression, answer] = where
+
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _is_traced(spec: Any) -> bool:
+    return spec.dtype is not None or isinstance(spec.value, Expr)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """PyTorch logs a traceback or a partial graph before it raises; the error says enough."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with redirect_stderr(StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
+    def dim(size: Any) -> Any:
+        return torch.export.Dim.AUTO if isinstance(size, Expr) and sizes.evaluate(size, point) > 1 else None
+
+    source = recorder.notes.source
+    specs = [spec for spec in source.signature.inputs if _is_traced(spec)]
+    try:
+        with _EXPORTING, quietly(), torch.inference_mode(False), torch.no_grad():
+            examples = tuple(
+                torch.empty(sizes.evaluate_shape(spec.shape, point), dtype=spec.dtype, device=source.device)
+                if spec.dtype
+                else sizes.evaluate(spec.value, point)
+                for spec in specs
+            )
+            dims = tuple(list(map(dim, spec.shape)) if spec.dtype else dim(spec.value) for spec in specs)
+            program = torch.export.export(recorder, examples, dynamic_shapes=(dims,) if point else None, strict=False)
+            return without_distant_writes(program)
+    except StrettoError:
+        raise
+    except Exception as error:
+        frames = [
+            f
+            for f in traceback.extract_tb(error.__traceback__)
+            if is_users(f.filename) and "contextlib" not in f.filename
+        ]
+        where = f" ({frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
+        raise ExportError(summarize(error).rstrip(".") + where) from error
+
+
+def trace(source: Source, point: Point) -> Trace:
+    recorder = _Recorder(source)
+    notes, translate = recorder.notes, recorder.notes.translate
+    graph = Importer(translate).program(_export(recorder, point))
+    traced_inputs, traced_outputs = iter(graph.inputs), iter(graph.outputs)
+    inputs = tuple(next(traced_inputs) if _is_traced(spec) else None for spec in source.signature.inputs)
+    outputs = tuple(next(traced_outputs) if isinstance(leaf, _TRACED) else leaf for leaf in notes.outputs)
+
+    decisions: dict[Condition, str] = {}
+    for (expression, answer), where in notes.decisions.items():
+        size = translate.sympy(expression)
+        if sizes.kind_of(size) is bool:
+            decisions.setdefault(size if answer else sizes.apply("not", size), where)
+        else:
+            decisions.setdefault(
+                sizes.apply("eq", size, int(answer) if sizes.kind_of(size) is int else float(answer)), where
+            )
+    for size, actual in notes.inputs:
+        # Tracing may have fixed a size or tied it to another, and never sees an empty one as such.
+        decisions.setdefault(sizes.apply("eq", size, translate(actual)), "")
+        if isinstance(actual, torch.SymInt):
+            decisions.setdefault(size > 0, "")
+    guards: list[Condition] = []
+    checks: list[Condition] = []
+    if env := translate.shape_env:
+        for guard in env.guards:
+            try:
+                guards.append(translate.sympy(guard.expr))
+            except Untranslatable:  # Only guards on strides are, and the graph holds no strides.
+                continue
+        for check in (check for group in env.deferred_runtime_asserts.values() for check in group):
+            condition = translate.sympy(check.expr)
+            (checks if data_dependent_symbols(condition) else guards).append(condition)
+    return Trace(
+        replace(graph, inputs=inputs, outputs=outputs, checks=tuple(checks)),
+        notes.tree,
+        {c: where for c, where in decisions.items() if c is not True and not data_dependent_symbols(c)},
+        [guard for guard in dict.fromkeys(guards) if isinstance(guard, Expr)],
+    )

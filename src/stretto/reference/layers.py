@@ -1,0 +1,237 @@
+"""The meaning of each kind of layer, TensorRT's quirks included."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.errors import StrettoError
+from stretto.ir import layers
+from stretto.ir.layers import require
+from stretto.ir.sizes import Point, evaluate, evaluate_shape
+from stretto.reference.evaluator import defines
+
+
+def _divide(a: Tensor, b: Tensor, rounding: str) -> Tensor:
+    if a.is_floating_point():
+        return (a / b).floor() if rounding == "floor" else a / b
+    # As on a GPU, dividing by zero gives some number rather than an error.
+    return torch.div(a, torch.where(b == 0, 1, b), rounding_mode=rounding)
+
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "not": torch.logical_not,
+    "recip": torch.reciprocal,
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "sub": torch.sub,
+    "prod": torch.mul,
+    "div": lambda a, b: _divide(a, b, "trunc"),
+    "floor_div": lambda a, b: _divide(a, b, "floor"),
+    "pow": torch.pow,
+    "min": lambda a, b: torch.where(b < a, b, a),
+    "max": lambda a, b: torch.where(b > a, b, a),
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "xor": torch.logical_xor,
+    "equal": torch.eq,
+    "greater": torch.gt,
+    "less": torch.lt,
+}
+_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "relu": lambda x, alpha, beta: x.relu(),
+    "sigmoid": lambda x, alpha, beta: x.sigmoid(),
+    "tanh": lambda x, alpha, beta: x.tanh(),
+    "leaky_relu": lambda x, alpha, beta: F.leaky_relu(x, alpha),
+    "clip": lambda x, alpha, beta: x.clamp(alpha, beta),
+    "hard_sigmoid": lambda x, alpha, beta: (x * alpha + beta).clamp(0, 1),
+    "gelu_erf": lambda x, alpha, beta: F.gelu(x),
+    "gelu_tanh": lambda x, alpha, beta: F.gelu(x, approximate="tanh"),
+}
+
+
+@defines(layers.Constant)
+def constant(op: layers.Constant, point: Point) -> Tensor:
+    dtype = getattr(torch, op.dtype)
+    if not op.data.size:
+        return torch.empty(op.shape, dtype=dtype)
+    return torch.from_numpy(op.data).view(dtype).reshape(op.shape)
+
+
+@defines(layers.SizeValue)
+def size_value(op: layers.SizeValue, point: Point) -> Tensor:
+    return torch.tensor(int(evaluate(op.size, point)))
+
+
+@defines(layers.Iota)
+def iota(op: layers.Iota, point: Point) -> Tensor:
+    return torch.arange(evaluate(op.length, point))
+
+
+@defines(layers.Cast)
+def cast(op: layers.Cast, point: Point, x: Tensor) -> Tensor:
+    return x.to(getattr(torch, op.dtype))
+
+
+@defines(layers.Unary)
+def unary(op: layers.Unary, point: Point, x: Tensor) -> Tensor:
+    return (_UNARY.get(op.function) or getattr(torch, op.function))(x)
+
+
+@defines(layers.Binary)
+def binary(op: layers.Binary, point: Point, a: Tensor, b: Tensor) -> Tensor:
+    return _BINARY[op.function](a, b)
+
+
+@defines(layers.Activation)
+def activation(op: layers.Activation, point: Point, x: Tensor) -> Tensor:
+    return _ACTIVATIONS[op.function](x.float(), op.alpha, op.beta).to(x.dtype)
+
+
+@defines(layers.Select)
+def select(op: layers.Select, point: Point, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return torch.where(condition, yes, no)
+
+
+@defines(layers.Reshape)
+def reshape(op: layers.Reshape, point: Point, x: Tensor) -> Tensor:
+    return x.reshape(evaluate_shape(op.shape, point))
+
+
+@defines(layers.Transpose)
+def transpose(op: layers.Transpose, point: Point, x: Tensor) -> Tensor:
+    return x.permute(op.order)
+
+
+@defines(layers.Slice)
+def slice_(op: layers.Slice, point: Point, x: Tensor, *fill: Tensor) -> Tensor:
+    start, shape, stride = (evaluate_shape(v, point) for v in (op.start, op.shape, op.stride))
+    if 0 in shape or (fill and not x.numel()):
+        return (fill[0] if fill else x.new_zeros(())).expand(shape)
+    for axis, size in enumerate(x.shape):
+        if (start[axis], shape[axis], stride[axis]) == (0, size, 1):
+            continue
+        index = start[axis] + torch.arange(shape[axis]) * stride[axis]
+        outside = (index < 0) | (index >= size)
+        require(op.mode != "strict_bounds" or not outside.any(), f"{op} leaves {tuple(x.shape)}")
+        if op.mode == "wrap":
+            index = index % size
+        elif op.mode == "reflect":
+            index = size - 1 - (index % max(2 * size - 2, 1) - size + 1).abs()
+        x = x.index_select(axis, index.clamp(0, size - 1))
+        if fill:
+            x = torch.where(outside.reshape(-1, *[1] * (x.ndim - axis - 1)), fill[0], x)
+    return x
+
+
+@defines(layers.Concat)
+def concat(op: layers.Concat, point: Point, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, op.axis)
+
+
+def _in_range(indices: Tensor, size: int) -> Tensor:
+    if (outside := indices[(indices < 0) | (indices >= size)]).numel():
+        raise StrettoError(f"Index {int(outside[0])} is out of range for an axis of size {size}.")
+    return indices.long()
+
+
+@defines(layers.Gather)
+def gather(op: layers.Gather, point: Point, x: Tensor, indices: Tensor) -> Tensor:
+    picked = x.index_select(op.axis, _in_range(indices, x.shape[op.axis]).reshape(-1))
+    return picked.reshape((*x.shape[: op.axis], *indices.shape, *x.shape[op.axis + 1 :]))
+
+
+@defines(layers.GatherElements)
+def gather_elements(op: layers.GatherElements, point: Point, x: Tensor, indices: Tensor) -> Tensor:
+    others = [layers.replaced(tuple(t.shape), op.axis) for t in (x, indices)]
+    require(others[0] == others[1], f"{op} of {x.shape} at {indices.shape}")
+    return x.gather(op.axis, _in_range(indices, x.shape[op.axis]))
+
+
+@defines(layers.ScatterElements)
+def scatter(op: layers.ScatterElements, point: Point, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    require(indices.shape == updates.shape, f"{op} of {updates.shape} at {indices.shape}")
+    return x.scatter(op.axis, _in_range(indices, x.shape[op.axis]), updates)
+
+
+@defines(layers.Reduce)
+def reduce(op: layers.Reduce, point: Point, x: Tensor) -> Tensor:
+    if op.function == "prod":
+        for axis in sorted(op.axes, reverse=True):
+            x = x.prod(axis, op.keep, dtype=x.dtype)
+        return x
+    function = {"sum": Tensor.sum, "avg": Tensor.mean, "max": Tensor.amax, "min": Tensor.amin}
+    return function[op.function](x, op.axes, op.keep).to(x.dtype)  # type: ignore[operator,no-any-return]
+
+
+@defines(layers.CumSum)
+def cumsum(op: layers.CumSum, point: Point, x: Tensor) -> Tensor:
+    return x.cumsum(op.axis, dtype=x.dtype)
+
+
+@defines(layers.TopK)
+def top_k(op: layers.TopK, point: Point, x: Tensor) -> tuple[Tensor, Tensor]:
+    values, indices = x.sort(dim=op.axis, descending=op.largest, stable=True)
+    k = evaluate(op.k, point)
+    return values.narrow(op.axis, 0, k), indices.narrow(op.axis, 0, k).int()
+
+
+@defines(layers.Softmax)
+def softmax(op: layers.Softmax, point: Point, x: Tensor) -> Tensor:
+    return x.softmax(op.axis)
+
+
+@defines(layers.Normalize)
+def normalize(op: layers.Normalize, point: Point, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    centred = x.float() - x.float().mean(op.axes, keepdim=True)
+    variance = centred.square().mean(op.axes, keepdim=True)
+    return (centred * (variance + op.epsilon).rsqrt() * scale + bias).to(x.dtype)
+
+
+@defines(layers.MatMul)
+def matmul(op: layers.MatMul, point: Point, a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() @ (b.mT if op.transpose_b else b).float()).to(a.dtype)
+
+
+@defines(layers.Attention)
+def attention(op: layers.Attention, point: Point, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
+    require(k.shape == v.shape and k.shape[0] == q.shape[0], f"attention on {q.shape}, {k.shape}, {v.shape}")
+    k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+    scores = q.float() @ k.mT
+    for given in (torch.ones(scores.shape[2:], dtype=torch.bool).tril(),) if op.causal else mask:
+        scores = scores.where(given, -math.inf) if given.dtype == torch.bool else scores + given
+    unseen = (scores == -math.inf).all(-1, keepdim=True)
+    return (scores.softmax(-1).masked_fill(unseen, 0) @ v).to(q.dtype)
+
+
+def _pad(x: Tensor, op: layers.Window, sign: int = 1, value: float = 0) -> Tensor:
+    pairs = reversed(list(zip(op.before, op.after, strict=True)))
+    return F.pad(x, [sign * amount for pair in pairs for amount in pair], value=value)
+
+
+def _functional(name: str, x: Tensor) -> Callable[..., Tensor]:
+    function: Any = getattr(F, f"{name}{x.ndim - 2}d")
+    return function  # type: ignore[no-any-return]
+
+
+@defines(layers.Conv)
+def conv(op: layers.Conv, point: Point, x: Tensor, *weights: Tensor) -> Tensor:
+    geometry = {"stride": op.stride, "dilation": op.dilation, "groups": op.groups}
+    return _functional("conv", x)(_pad(x.float(), op), *(w.float() for w in weights), **geometry).to(x.dtype)
+
+
+@defines(layers.Deconv)
+def deconv(op: layers.Deconv, point: Point, x: Tensor, *weights: Tensor) -> Tensor:
+    geometry = {"stride": op.stride, "dilation": op.dilation, "groups": op.groups}
+    full = _functional("conv_transpose", x)(x.float(), *(w.float() for w in weights), **geometry)
+    return _pad(full, op, sign=-1).to(x.dtype)
+
+
+@defines(layers.Pool)
+def pool(op: layers.Pool, point: Point, x: Tensor) -> Tensor:
+    name, edge = ("max_pool", -math.inf) if op.function == "max" else ("avg_pool", 0)
+    return _functional(name, x)(_pad(x.float(), op, value=edge), op.window, op.stride).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Runs a compiled program. Nothing here imports the compiler."""

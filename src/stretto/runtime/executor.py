@@ -1,0 +1,117 @@
+"""Steps through one variant of a program, on a GPU or on the reference evaluator."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from stretto import reference
+from stretto.aten.graph import map_leaves, run_op
+from stretto.errors import StrettoError
+from stretto.ir import sizes
+from stretto.ir.sizes import Expr, Point, Symbol
+from stretto.runtime.program import EngineStep, Slot, TorchStep, Variant
+
+EngineCall = Callable[[Sequence[torch.Tensor], Point, Hashable], list[torch.Tensor]]
+
+
+def reference_engine(step: EngineStep) -> EngineCall:
+    def call(inputs: Sequence[torch.Tensor], point: Point, key: Hashable) -> list[torch.Tensor]:
+        carried = [x.to(getattr(torch, t.dtype)) for t, x in zip(step.graph.inputs, inputs, strict=True)]
+        with torch.autocast("cpu", enabled=False):
+            return reference.evaluate(step.graph, carried, point)
+
+    return call
+
+
+class Executor:
+    def __init__(
+        self,
+        variant: Variant,
+        state: dict[str, torch.Tensor],
+        device: torch.device,
+        load: Callable[[EngineStep], EngineCall],
+    ) -> None:
+        self.variant, self._device = variant, device
+        self._engines = {step: load(step) for step in variant.steps if isinstance(step, EngineStep)}
+        self._held = {slot: constant.to(device) for slot, constant in variant.constants.items()}
+        self._held |= {slot: state[name] for slot, name in variant.state.items()}
+        self._spent = _spent_slots(variant)
+
+    def __call__(self, leaves: list[Any], point: dict[str, Any], key: Hashable) -> list[Any]:
+        """The outputs' leaves. `key` stands for `point`, the sizes of the inputs."""
+        slots = dict(enumerate(leaves)) | self._held
+        for step, spent in zip(self.variant.steps, self._spent, strict=True):
+            if isinstance(step, EngineStep):
+                inputs = [
+                    torch.empty(sizes.evaluate_shape(tensor.shape, point)) if slot is None else slots[slot]
+                    for slot, tensor in zip(step.inputs, step.graph.inputs, strict=True)
+                ]
+                results = self._engines[step](inputs, point, key)
+            else:
+                results = self._run_in_pytorch(step, slots, point)
+                if step.measures:
+                    point = self._measure(step, results, point)
+                    key = tuple(point.values())
+            slots.update((slot, x) for slot, x in zip(step.outputs, results, strict=True) if slot is not None)
+            for slot in spent:
+                del slots[slot]
+        outputs = [_resolve(leaf, slots, point) for leaf in self.variant.outputs]
+        for target, value in self.variant.writes.items():
+            slots[target].copy_(slots[value.index])
+        return outputs
+
+    def _run_in_pytorch(self, step: TorchStep, slots: dict[int, Any], point: Point) -> list[Any]:
+        def resolve(leaf: Any) -> Any:
+            value = _resolve(leaf, slots, point)
+            return value.to(self._device) if isinstance(leaf, Slot) else value
+
+        with torch.autocast(self._device.type, enabled=False):
+            return run_op(step.op, map_leaves(resolve, step.args), self._device)
+
+    def _measure(self, step: TorchStep, results: list[Any], point: dict[str, Any]) -> dict[str, Any]:
+        """`point` with the sizes that the data has just decided."""
+        point = dict(point)
+        pairs = []
+        for expected, result in zip(step.measures, results, strict=True):
+            if expected is not None:
+                pairs += (
+                    zip(expected, result.shape, strict=True) if isinstance(expected, tuple) else [(expected, result)]
+                )
+        for size, actual in pairs:
+            unknown = [symbol for symbol in sizes.symbols(size) if symbol.name not in point]
+            if unknown:
+                form = None if isinstance(size, Symbol) else sizes.linear(size)
+                point[unknown[0].name] = (actual - form[2]) // form[1] if form else actual
+            in_range = all(not s.low > point[s.name] and not point[s.name] > s.high for s in unknown)
+            if not in_range or ((not isinstance(size, Symbol) or not unknown) and sizes.evaluate(size, point) != actual):
+                raise StrettoError(
+                    f"{step.op} gave {actual} for this data, but the model needs {size} in {sizes.bounds(size)}."
+                )
+        for check in self.variant.checks:
+            if all(symbol.name in point for symbol in sizes.symbols(check)) and not sizes.evaluate(check, point):
+                raise StrettoError(f"After {step.op} the model needs {check}, but this data gives {point}.")
+        return point
+
+
+def _resolve(leaf: Any, slots: dict[int, Any], point: Point) -> Any:
+    if isinstance(leaf, Slot):
+        tensor = slots[leaf.index]
+        return tensor.to(leaf.dtype, copy=True) if leaf.copy or tensor.dtype != leaf.dtype else tensor
+    return sizes.evaluate(leaf, point) if isinstance(leaf, Expr) else leaf
+
+
+def _spent_slots(variant: Variant) -> list[list[int]]:
+    """For each step, the slots that nothing needs after it."""
+    needed = {leaf.index for leaf in (*variant.outputs, *variant.writes.values()) if isinstance(leaf, Slot)}
+    needed |= set(variant.writes)
+    spent = []
+    for step in reversed(variant.steps):
+        used: set[int] = set()
+        if isinstance(step, EngineStep):
+            used = {slot for slot in step.inputs if slot is not None}
+        else:
+            map_leaves(lambda leaf: isinstance(leaf, Slot) and used.add(leaf.index), step.args)  # noqa: B023
+        spent.append(sorted(used - needed))
+        needed |= used
+    return spent[::-1]

@@ -1,0 +1,72 @@
+"""What became of a model: its engines, and each op that was left to PyTorch."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    ops: int
+    layers: int
+    plan_bytes: int
+    build_seconds: float
+    condition: str
+    """The sizes at which this engine runs; empty if all."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    source: str
+    """The line of the model, as `file:line: code`."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    engines: list[EngineReport]
+    fallbacks: list[Fallback]
+    inputs: list[str]
+    precision: str | None
+    tensorrt: str
+
+    def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
+        counts = [(len(self.engines), "engine"), (len(self.fallbacks), "fallback")]
+        summary = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        yield Text(f"{summary}; {self.precision or 'dtypes as in the model'}; {self.tensorrt}")
+        yield from (Text(f"  {line}") for line in self.inputs)
+        if self.engines:
+            yield _table(
+                ["Engine", "Ops", "Layers", "Plan", "Build", "Runs"],
+                [
+                    [
+                        i,
+                        e.ops,
+                        e.layers,
+                        f"{e.plan_bytes / 2**20:.1f} MiB",
+                        f"{e.build_seconds:.1f} s",
+                        e.condition or "always",
+                    ]
+                    for i, e in enumerate(self.engines)
+                ],
+            )
+        if self.fallbacks:
+            yield _table(["Left to PyTorch", "Reason", "Source"], [[f.op, f.reason, f.source] for f in self.fallbacks])
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=160, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
+
+
+def _table(headings: list[str], rows: list[list[object]]) -> Table:
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    return table

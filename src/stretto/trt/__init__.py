@@ -1,0 +1,1 @@
+"""The only package that imports TensorRT. Free of PyTorch."""

@@ -1,0 +1,92 @@
+"""Builds engines in a child process, which is kept for the next build."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from stretto.errors import BuildError, StrettoError
+from stretto.ir.graph import Graph
+
+
+class _Worker:
+    def __init__(self, module: str) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
+        search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "stretto.trt.worker", module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env={**os.environ, "PYTHONPATH": search_path},
+            start_new_session=True,  # Ctrl-C reaches the parent, which decides.
+        )
+
+    def exchange(self, graph: Graph) -> tuple[bytes, StrettoError | None]:
+        assert self.process.stdin and self.process.stdout
+        try:
+            pickle.dump(graph, self.process.stdin, protocol=5)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)  # type: ignore[no-any-return]
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            raise self._cause_of_death() from None
+
+    def _cause_of_death(self) -> StrettoError:
+        status = self.process.wait()
+        if status == -signal.SIGKILL:
+            return StrettoError("The build process was killed, most likely for lack of memory.")
+        if status < 0:
+            return BuildError(f"TensorRT crashed with {signal.Signals(-status).name}")
+        self.log.seek(0)
+        return StrettoError(f"The build process failed:\n{self.log.read().decode(errors='replace')[-2000:]}")
+
+    def stop(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(BrokenPipeError), self.log, self.process:
+            pass
+
+
+_idle: defaultdict[str, list[_Worker]] = defaultdict(list)
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def _stop_all() -> None:
+    for workers in _idle.values():
+        while workers:
+            workers.pop().stop()
+
+
+def prepare(module: str) -> None:
+    """Start a build process now, so that it is ready when the graph is."""
+    if not _idle[module]:
+        _idle[module].append(_take(module))
+
+
+def _take(module: str) -> _Worker:
+    with contextlib.suppress(IndexError):
+        while (worker := _idle[module].pop()).process.poll() is not None:
+            worker.stop()
+        return worker
+    return _Worker(module)
+
+
+def build(graph: Graph, module: str) -> bytes:
+    """The plan for `graph`. Raises `BuildError` if TensorRT refuses it or crashes."""
+    graph.verify()
+    worker = _take(module)
+    try:
+        plan, error = worker.exchange(graph)
+    except BaseException:
+        worker.stop()
+        raise
+    _idle[module].append(worker)
+    if error:
+        raise error
+    return plan
