@@ -7,14 +7,14 @@ from stretto.errors import StrettoError, StrettoWarning
 
 if TYPE_CHECKING:
     from stretto.api import compile  # noqa: A004
-    from stretto.runtime.module import CompiledModule
+    from stretto.compiled import CompiledModule
 
 __version__ = "0.1.0"
 __all__ = ["CompiledModule", "StrettoError", "StrettoWarning", "compile"]
 
 # Imported on first use, so that the build process starts without PyTorch.
 _HOMES = {
-    "CompiledModule": "stretto.runtime.module",
+    "CompiledModule": "stretto.compiled",
     "compile": "stretto.api",
 }
 

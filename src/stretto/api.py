@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from stretto.compiler.options import Options
-from stretto.compiler.pipeline import compile_program
+from stretto.compiled import CompiledModule
+from stretto.compiler.options import Options, names_of
+from stretto.compiler.pipeline import build_program, trace_model
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.source import prepare
-from stretto.runtime.module import CompiledModule
 
 
 def compile(  # noqa: A001
@@ -22,6 +22,8 @@ def compile(  # noqa: A001
     shapes: Shapes | None = None,
     precision: str | None = None,
     fallback: bool = True,
+    in_pytorch: Any = (),
+    in_fp32: Any = (),
     cuda_graphs: bool = True,
 ) -> CompiledModule:
     """Compile a model to TensorRT engines. The model itself is not changed.
@@ -34,11 +36,14 @@ def compile(  # noqa: A001
         shapes: The same in short, by input name or in order: `{"x": "batch=1..8,3,64..1024/32@640"}`.
         precision: None keeps the model's dtypes; "fp16" and "bf16" narrow float32 where that is safe.
         fallback: If False, raise rather than leave an op to PyTorch.
+        in_pytorch: Ops, such as "aten.softmax", or submodules, such as "encoder.0", to leave to PyTorch.
+        in_fp32: Ops or submodules that `precision` must not narrow.
         cuda_graphs: If False, launch every call afresh rather than replay a CUDA graph.
 
     Raises:
         StrettoError: With the cause and what to do about it.
     """
-    options = Options(precision, fallback)
+    options = Options(precision, fallback, names_of(in_pytorch), names_of(in_fp32))
     source = prepare(model, args, kwargs, dynamic_shapes, shapes)
-    return CompiledModule(compile_program(source, options), device=source.device, cuda_graphs=cuda_graphs)
+    program = build_program(source.signature, trace_model(source), options, None)
+    return CompiledModule(program, device=source.device, cuda_graphs=cuda_graphs)

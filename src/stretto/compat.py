@@ -26,11 +26,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    """A function that computes `op` from other ops, if PyTorch has one."""
+def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
+    """PyTorch's functions that compute `op` from other ops: its composite kernel, then its table's."""
     from torch._decomp import decomposition_table  # noqa: PLC0415 (slow, and loading needs none)
 
-    return op.decompose if op._can_decompose() else decomposition_table.get(op)
+    return [op.decompose] * op._can_decompose() + ([decomposition_table[op]] if op in decomposition_table else [])
 
 
 def symbol_of(size: Any) -> Any:
@@ -38,7 +38,7 @@ def symbol_of(size: Any) -> Any:
     return size.node._expr
 
 
-def allow_size(size: torch.SymInt, low: int, high: int) -> None:
+def allow_size(size: Any, low: int, high: int) -> None:
     """Give a traced size its true range. Export assumes that every size is at least 2."""
     ranges = size.node.shape_env.var_to_range
     ranges[symbol_of(size)] = type(ranges[symbol_of(size)])(low, high)

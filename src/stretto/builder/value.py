@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from stretto import reference
 from stretto.errors import Unsupported
 from stretto.ir import layers, sizes
 from stretto.ir.dtypes import DType
-from stretto.ir.graph import Layer, Op, Tensor
+from stretto.ir.graph import Graph, Layer, Op, Tensor
 from stretto.ir.sizes import Call, Expr, Shape, Size
 
 Operand: TypeAlias = "Value | float | Expr"
@@ -22,6 +23,7 @@ NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.uint16)
 HALVES = (torch.float16, torch.bfloat16)
 CARRIED = {getattr(torch, dtype): dtype for dtype in DType} | dict.fromkeys(NARROW_INTEGERS, DType.INT32)
 _SHARED_CONSTANT_BYTES = 4096
+_FOLDED_ELEMENTS = 4096
 
 
 def carried(dtype: torch.dtype) -> DType:
@@ -60,6 +62,13 @@ _BUILDER: ContextVar[Builder] = ContextVar("builder")
 
 
 def emit_all(op: Op, *inputs: "Value") -> list["Value"]:
+    if inputs and all(x.data is not None for x in inputs):
+        # TensorRT folds small constants too, but dies on some, such as an integer over zero.
+        tensors = tuple(Tensor(carried(x.dtype), x.shape) for x in inputs)
+        layer = Layer.of(op, tensors, "")
+        if not list(layer.sizes()) and math.prod(layer.outputs[0].shape) <= _FOLDED_ELEMENTS:
+            data = [x.data.to("cpu", x.dtype) for x in inputs if x.data is not None]
+            return [Value(result) for result in reference.evaluate(Graph(tensors, (layer,), layer.outputs), data, {})]
     return [Value(tensor) for tensor in _BUILDER.get().add(op, tuple(x.tensor for x in inputs))]
 
 

@@ -2,14 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stretto import compat
-from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves
+from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
 from stretto.errors import StrettoError, Unsupported
 from stretto.frontends.torch.capture import capture
 from stretto.frontends.torch.source import Source
@@ -49,18 +49,17 @@ class Decomposer:
     """Traces each distinct call once."""
 
     def __init__(self) -> None:
-        self._graphs: dict[Hashable, AtenGraph | Unsupported] = {}
+        self._graphs: dict[object, AtenGraph | Unsupported] = {}
 
     def __call__(self, node: Node) -> AtenGraph | None:
         """A graph with one input for each leaf of the node's arguments, or None if PyTorch has none."""
-        function = compat.decomposition(node.op) if isinstance(node.op, compat.OpOverload) else None
+        function = next(iter(compat.decompositions(node.op)), None) if isinstance(node.op, compat.OpOverload) else None
         if function is None:
             return None
         # Inside the trace, sizes that data decided earlier are inputs like any other.
         renamed = {s.name: replace(s, name=f"({s.name})") for s in data_dependent_symbols(node.args)}
-        operands: list[Any] = []
-        tree = Tree.of(node.args, operands)
-        inputs = tuple(_as_input(leaf, renamed) for leaf in operands)
+        tree = Tree.of(map_leaves(lambda leaf: None, node.args), [])
+        inputs = tuple(_as_input(leaf, renamed) for leaf in leaves(node.args))
         key = node.op, tree, inputs, tuple(type(spec.value) for spec in inputs)
         if key not in self._graphs:
             source = Source(

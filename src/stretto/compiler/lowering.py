@@ -146,8 +146,8 @@ def lower(graph: AtenGraph, decompose: Decomposer) -> Lowered:
                 raise
             except Exception as error:
                 raise StrettoError(
-                    f"The converter for {node.op} failed ({summarize(error)}) at {node.origin.source or node.origin.name}. "
-                    "This is a bug in the converter; please report it."
+                    f"The converter for {node.op} failed ({summarize(error)}) at "
+                    f"{node.origin.source or node.origin.name}. This is a bug in the converter; please report it."
                 ) from error
             computed |= {var: lowering.values[var].tensor for var in node.outputs if var in used}
             steps += new_layers()

@@ -1,21 +1,55 @@
 """The options of a compile, checked."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from stretto.aten.graph import AtenGraph, Node
 from stretto.errors import StrettoError
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def names_of(selection: Any) -> tuple[str, ...]:
+    """Ops and submodules, given singly or several, as names."""
+    several = isinstance(selection, list | tuple | set | frozenset)
+    return tuple(str(item).strip().replace("::", ".") for item in (selection if several else [selection]))
+
+
+def selects(names: Iterable[str], node: Node) -> bool:
+    """Whether a name is that of the node's op, as in "aten.add", or of a submodule that it is in."""
+    op = str(node.op)
+    return any(f"{full}.".startswith(f"{name}.") for name in names for full in (op, node.origin.module))
 
 
 @dataclass(frozen=True)
 class Options:
     precision: str | None = None
     fallback: bool = True
+    in_pytorch: tuple[str, ...] = ()
+    in_fp32: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.precision is not None and (not isinstance(self.precision, str) or self.precision not in HALF_TYPES):
             raise StrettoError(
-                f"`precision` is {self.precision!r}. Use None, to keep the model's dtypes, or one of {list(HALF_TYPES)}."
+                f"`precision` is {self.precision!r}. Use one of {list(HALF_TYPES)}, or None to keep the model's dtypes."
             )
+
+    def check_names(self, graphs: Iterable[AtenGraph]) -> None:
+        nodes = [node for graph in graphs for node in graph.nodes]
+        for option, names in (("in_pytorch", self.in_pytorch), ("in_fp32", self.in_fp32)):
+            for name in names:
+                if not any(selects([name], node) for node in nodes):
+                    raise StrettoError(
+                        f"`{option}` names '{name}', which is no op or submodule that the model runs. Name an "
+                        "op as in 'aten.softmax', or a submodule as `named_modules()` does."
+                    )
+
+    def forced(self, graph: AtenGraph) -> AtenGraph:
+        """`graph`, with the nodes that `in_pytorch` names marked as such."""
+        refusal = "`in_pytorch` names it"
+        return replace(
+            graph, nodes=tuple(replace(n, refusal=refusal) if selects(self.in_pytorch, n) else n for n in graph.nodes)
+        )

@@ -10,41 +10,35 @@ from stretto.aten.graph import AtenGraph, Node
 from stretto.compiler.blame import blame
 from stretto.compiler.decompose import Decomposer
 from stretto.compiler.lowering import lower
-from stretto.compiler.options import HALF_TYPES, Options
+from stretto.compiler.options import HALF_TYPES, Options, selects
 from stretto.compiler.partition import partition
 from stretto.compiler.progress import Announce, progress
 from stretto.errors import BuildError, StrettoError
-from stretto.frontends.torch.capture import Path, capture
+from stretto.frontends.torch.capture import Capture, Path, capture
 from stretto.frontends.torch.source import Source
-from stretto.passes.batch_norm import fold_batch_norms
-from stretto.passes.fold import fold_constants
-from stretto.passes.precision import lower_precision
+from stretto.passes.schedule import optimize
 from stretto.runtime.program import EngineStep, Program, TorchStep, Variant
 from stretto.runtime.report import EngineReport, Fallback, Report
+from stretto.runtime.signature import Signature
+from stretto.runtime.store import Store, plan_for
 from stretto.trt import build, library
 
 MAX_BUILD_FAILURES = 8
 """After this many ops have been blamed for a failed build, the fault is more likely the installation's."""
 
 
-def optimize(graph: AtenGraph, options: Options) -> AtenGraph:
-    graph = fold_batch_norms(fold_constants(graph))
-    if options.precision:
-        graph = fold_constants(lower_precision(graph, HALF_TYPES[options.precision]))
-    return graph
-
-
 class _Compilation:
-    def __init__(self, options: Options, tensorrt: str, announce: Announce) -> None:
+    def __init__(self, options: Options, tensorrt: str, store: Store | None, announce: Announce) -> None:
         self.options, self.announce = options, announce
-        self.build = partial(build.build, module=tensorrt)
+        self.build = partial(plan_for, tensorrt=tensorrt, store=store)
         self.decompose = Decomposer()
         self.engines: list[EngineReport] = []
         self.fallbacks: list[Fallback] = []
 
     def variant(self, path: Path, alone: bool) -> Variant:
         self.announce("Converting ops")
-        graph = optimize(path.graph, self.options)
+        half = HALF_TYPES.get(self.options.precision or "")
+        graph = optimize(self.options.forced(path.graph), half, partial(selects, self.options.in_fp32))
         for _ in range(MAX_BUILD_FAILURES):
             lowered = lower(graph, self.decompose)
             fallbacks = [
@@ -100,16 +94,23 @@ def _no_fallback_allowed(fallbacks: list[Fallback]) -> StrettoError:
     )  # fmt: skip
 
 
-def compile_program(source: Source, options: Options) -> Program:
+def trace_model(source: Source) -> Capture:
+    """The first half of a compile, which needs the model."""
+    build.prepare(library.choose(torch.cuda.is_available()))
+    with progress() as announce:
+        announce("Tracing the model")
+        return capture(source)
+
+
+def build_program(signature: Signature, captured: Capture, options: Options, store: Store | None) -> Program:
+    """The second half, which needs only the graphs."""
+    options.check_names(path.graph for path in captured.paths)
     tensorrt = library.choose(torch.cuda.is_available())
     release = library.load(tensorrt).name
-    build.prepare(tensorrt)
     with progress() as announce, torch.no_grad():
-        announce("Tracing the model")
-        captured = capture(source)
-        compilation = _Compilation(options, tensorrt, announce)
+        compilation = _Compilation(options, tensorrt, store, announce)
         variants = tuple(compilation.variant(path, len(captured.paths) == 1) for path in captured.paths)
-    inputs = [str(spec) for spec in source.signature.inputs]
+    inputs = [str(spec) for spec in signature.inputs]
     report = Report(compilation.engines, compilation.fallbacks, inputs, options.precision, release)
     state = {var.name: value for path in captured.paths for var, value in path.graph.state.items()}
-    return Program(source.signature, variants, tuple(captured.refusals), state, tensorrt, report)
+    return Program(signature, variants, tuple(captured.refusals), state, tensorrt, report)

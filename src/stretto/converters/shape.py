@@ -63,7 +63,7 @@ def split(x: Value, how: object, dim: int, *, out: tuple[Var, ...] | Var) -> lis
     parts, start = [], 0
     for part in out if isinstance(out, tuple) else (out,):
         parts.append(narrow(x, dim, start, part.shape[dim]))
-        start += part.shape[dim]  # type: ignore[assignment]
+        start += part.shape[dim]
     return parts
 
 

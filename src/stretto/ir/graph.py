@@ -1,9 +1,13 @@
 """The layer graph: what one engine computes, in terms that outlive a TensorRT release."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from stretto.errors import Unsupported
 from stretto.ir import sizes
@@ -76,6 +80,36 @@ class Graph:
     @property
     def dynamic(self) -> bool:
         return any(isinstance(size, Expr) for tensor in self.inputs for size in tensor.shape)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for graphs that build to the same engine, weights and ranges included."""
+        hashed = hashlib.sha256()
+        numbers: dict[Tensor, int] = {}
+
+        def describe(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return numbers.setdefault(value, len(numbers)), value.dtype.value, describe(value.shape)
+            if isinstance(value, np.ndarray):
+                return hashlib.sha256(value.data).hexdigest()
+            if isinstance(value, Expr):
+                return value, [dataclasses.astuple(symbol) for symbol in sizes.symbols(value)]
+            if isinstance(value, Graph):
+                return value.digest
+            return list(map(describe, value)) if isinstance(value, tuple) else value
+
+        hashed.update(repr(describe(self.inputs)).encode())
+        for layer in self.layers:
+            parts = (
+                type(layer.op).__name__,
+                *layer.op.attributes().values(),
+                layer.origin,
+                layer.inputs,
+                layer.outputs,
+            )
+            hashed.update(repr(describe(parts)).encode())
+        hashed.update(repr(describe(self.outputs)).encode())
+        return hashed.hexdigest()
 
     def missing_sizes(self) -> list[Expr]:
         """Sizes that the layers need and that cannot be computed from the inputs' shapes."""

@@ -230,7 +230,8 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if len(by := _terms(divisor)) != 1:
         return (1, 0) if dividend == divisor else (0, dividend)
     ((needed, step),) = by.items()
-    whole, rest = [], []
+    whole: list[tuple[tuple[Expr, ...], int]] = []
+    rest = whole.copy()
     for factors, count in _terms(dividend).items():
         left = list(factors)
         for factor in needed:
@@ -246,7 +247,7 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     return _total(whole), _total(rest)
 
 
-def _floordiv(dividend: Size, divisor: Size) -> Size:
+def _floordiv(dividend: Size, divisor: Size) -> Any:
     whole, rest = _divide(dividend, divisor)
     if rest == 0:
         return whole
@@ -329,7 +330,7 @@ def _round_exactly(function: str, size: Scalar) -> "Size | None":
     ratio = _as_ratio(size)
     if ratio is None and isinstance(size, Call) and size.function == "truediv":
         p, q = map(_as_ratio, size.args)
-        ratio = (p[0] * q[1], p[1] * q[0]) if p and q else None  # type: ignore[assignment]
+        ratio = (p[0] * q[1], p[1] * q[0]) if p and q else None
     if ratio is None:
         return None
     top, bottom = ratio

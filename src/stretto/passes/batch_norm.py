@@ -38,8 +38,8 @@ def fold_batch_norms(graph: AtenGraph) -> AtenGraph:
             for var, default in zip(parameters, (0, 0, 1, 0, 0, 1), strict=True)
         )
         scale = gain * torch.rsqrt(variance + node.named_args["eps"])
-        folded = (kernel * scale.reshape(-1, *[1] * (weight.rank - 1)), (offset - mean) * scale + shift)
-        folded = tuple(data.to(weight.dtype) for data in folded)
+        wide = (kernel * scale.reshape(-1, *[1] * (weight.rank - 1)), (offset - mean) * scale + shift)
+        folded = [data.to(weight.dtype) for data in wide]
         if not all(data.isfinite().all() for data in folded):
             return [node]
         return [replace(conv, args=(x, *map(Var.constant, folded), *geometry), results=node.results[:1])]

@@ -9,6 +9,7 @@ reductions float32 inside whatever type they are given.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +46,8 @@ _MOVES = (aten.to.dtype_layout, aten.type_as.default)
 
 
 class _Narrowing:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, stays_wide: Callable[[Node], bool]) -> None:
+        self.dtype, self.stays_wide = dtype, stays_wide
         self.narrow: dict[Var, Var] = {}
         """Float32 results that are now computed in the half type."""
         self.explicit: set[Var] = set()
@@ -75,7 +76,12 @@ class _Narrowing:
 
     def narrows(self, node: Node, floats: list[Var]) -> bool:
         packet = getattr(node.op, "overloadpacket", None)
-        if node.refusal or not floats or len(floats) != sum(var.dtype.is_floating_point for var in node.inputs):
+        if (
+            node.refusal
+            or self.stays_wide(node)
+            or not floats
+            or len(floats) != sum(var.dtype.is_floating_point for var in node.inputs)
+        ):
             return False
         if any(isinstance(leaf, torch.dtype) for leaf in node.args):  # As in softmax(dtype=float32).
             return False
@@ -136,8 +142,8 @@ def _is_tiny(number: Any, dtype: torch.dtype) -> bool:
     return isinstance(number, float) and 0 < abs(number) < torch.finfo(dtype).smallest_normal
 
 
-def lower_precision(graph: AtenGraph, dtype: torch.dtype) -> AtenGraph:
-    narrowing = _Narrowing(dtype)
+def lower_precision(graph: AtenGraph, dtype: torch.dtype, stays_wide: Callable[[Node], bool]) -> AtenGraph:
+    narrowing = _Narrowing(dtype, stays_wide)
     for node in graph.nodes:
         narrowing.rewrite(node)
 

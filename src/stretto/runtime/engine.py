@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from stretto.ir.graph import Tensor
 from stretto.ir.sizes import Point, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.program import EngineStep
+from stretto.runtime.store import Store
 from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
 
 MAX_REPLAYS = 16
@@ -32,7 +33,9 @@ class Replay:
 class Engine:
     """Calls from several threads or streams take turns, since they share scratch memory."""
 
-    def __init__(self, step: EngineStep, tensorrt: str, device: torch.device, cuda_graphs: bool) -> None:
+    def __init__(
+        self, step: EngineStep, tensorrt: str, device: torch.device, cuda_graphs: bool, store: Store | None
+    ) -> None:
         self._graph, self._device, self._cuda_graphs = step.graph, device, cuda_graphs
         self._lock = threading.Lock()
         self._stream = torch.cuda.current_stream(device)
@@ -40,15 +43,15 @@ class Engine:
         self._scratch = self._bytes(ALIGNMENT)
         self._plan = LoadedPlan(step.plan, tensorrt)
         self._general: Context | None = None
-        self._replays: OrderedDict[Hashable, Replay] = OrderedDict()
-        self._misses: OrderedDict[Hashable, int] = OrderedDict()
+        self._replays: OrderedDict[object, Replay] = OrderedDict()
+        self._misses: OrderedDict[object, int] = OrderedDict()
         self._patience = 1 if step.graph.dynamic else 0
 
     def __del__(self) -> None:
         if hasattr(self, "_stream") and torch is not None and torch.cuda is not None:
             self._stream.synchronize()  # Contexts and buffers must outlive the work in flight.
 
-    def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: Hashable) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
         """Run on inputs of any device and strides. `key` stands for their shapes."""
         stream = compat.raw_stream(self._device.index)
         with self._lock:
@@ -67,7 +70,7 @@ class Engine:
             self._replays.move_to_end(key)
             return [output.clone() for output in replay.outputs]
 
-    def _miss(self, inputs: Sequence[torch.Tensor], point: Point, key: Hashable, stream: int) -> list[torch.Tensor]:
+    def _miss(self, inputs: Sequence[torch.Tensor], point: Point, key: object, stream: int) -> list[torch.Tensor]:
         misses = self._misses[key] = self._misses.pop(key, 0) + 1
         if len(self._misses) > MAX_COUNTED:
             self._misses.popitem(last=False)
@@ -81,7 +84,7 @@ class Engine:
         del self._misses[key]
         return self._capture(inputs, point, key, stream)
 
-    def _capture(self, inputs: Sequence[torch.Tensor], point: Point, key: Hashable, stream: int) -> list[torch.Tensor]:
+    def _capture(self, inputs: Sequence[torch.Tensor], point: Point, key: object, stream: int) -> list[torch.Tensor]:
         context = Context(self._plan, specialize=True)
         with torch.inference_mode(False):  # The buffers are written in later calls, in any mode.
             copies = [self._allocate(t, point).copy_(x) for t, x in zip(self._graph.inputs, inputs, strict=True)]

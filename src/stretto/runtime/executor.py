@@ -1,22 +1,23 @@
 """Steps through one variant of a program, on a GPU or on the reference evaluator."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from stretto import reference
+from stretto.aten.graph import leaves as flat
 from stretto.aten.graph import map_leaves, run_op
 from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.ir.sizes import Expr, Point, Symbol
 from stretto.runtime.program import EngineStep, Slot, TorchStep, Variant
 
-EngineCall = Callable[[Sequence[torch.Tensor], Point, Hashable], list[torch.Tensor]]
+EngineCall = Callable[[Sequence[torch.Tensor], Point, object], list[torch.Tensor]]
 
 
 def reference_engine(step: EngineStep) -> EngineCall:
-    def call(inputs: Sequence[torch.Tensor], point: Point, key: Hashable) -> list[torch.Tensor]:
+    def call(inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
         carried = [x.to(getattr(torch, t.dtype)) for t, x in zip(step.graph.inputs, inputs, strict=True)]
         with torch.autocast("cpu", enabled=False):
             return reference.evaluate(step.graph, carried, point)
@@ -38,7 +39,7 @@ class Executor:
         self._held |= {slot: state[name] for slot, name in variant.state.items()}
         self._spent = _spent_slots(variant)
 
-    def __call__(self, leaves: list[Any], point: dict[str, Any], key: Hashable) -> list[Any]:
+    def __call__(self, leaves: list[Any], point: dict[str, Any], key: object) -> list[Any]:
         """The outputs' leaves. `key` stands for `point`, the sizes of the inputs."""
         slots = dict(enumerate(leaves)) | self._held
         for step, spent in zip(self.variant.steps, self._spent, strict=True):
@@ -72,7 +73,7 @@ class Executor:
     def _measure(self, step: TorchStep, results: list[Any], point: dict[str, Any]) -> dict[str, Any]:
         """`point` with the sizes that the data has just decided."""
         point = dict(point)
-        pairs = []
+        pairs: list[tuple[Any, Any]] = []
         for expected, result in zip(step.measures, results, strict=True):
             if expected is not None:
                 pairs += (
@@ -84,7 +85,9 @@ class Executor:
                 form = None if isinstance(size, Symbol) else sizes.linear(size)
                 point[unknown[0].name] = (actual - form[2]) // form[1] if form else actual
             in_range = all(not s.low > point[s.name] and not point[s.name] > s.high for s in unknown)
-            if not in_range or ((not isinstance(size, Symbol) or not unknown) and sizes.evaluate(size, point) != actual):
+            if not in_range or (
+                (not isinstance(size, Symbol) or not unknown) and sizes.evaluate(size, point) != actual
+            ):
                 raise StrettoError(
                     f"{step.op} gave {actual} for this data, but the model needs {size} in {sizes.bounds(size)}."
                 )
@@ -107,11 +110,10 @@ def _spent_slots(variant: Variant) -> list[list[int]]:
     needed |= set(variant.writes)
     spent = []
     for step in reversed(variant.steps):
-        used: set[int] = set()
         if isinstance(step, EngineStep):
             used = {slot for slot in step.inputs if slot is not None}
         else:
-            map_leaves(lambda leaf: isinstance(leaf, Slot) and used.add(leaf.index), step.args)  # noqa: B023
+            used = {leaf.index for leaf in flat(step.args) if isinstance(leaf, Slot)}
         spent.append(sorted(used - needed))
         needed |= used
     return spent[::-1]

@@ -45,13 +45,13 @@ def main(module: str) -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     library = load(module)
     builder = library.api.Builder(library.logger)
-    while sys.stdin.buffer.peek(1):
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
         reply: tuple[Any, Any]
         try:
-            reply = (
-                pickle.PickleBuffer(memoryview(build(library, builder, pickle.load(sys.stdin.buffer))).toreadonly()),
-                None,
-            )
+            plan = memoryview(build(library, builder, pickle.load(requests)))
+            reply = pickle.PickleBuffer(plan.toreadonly()), None
+            del plan
         except BuildError as error:
             reply = None, BuildError(str(error), error.layer)
         except Exception:

@@ -47,7 +47,7 @@ class _Region:
     """The graph is right wherever all the conditions of one of these hold."""
 
     @property
-    def condition(self) -> Condition:
+    def condition(self) -> Any:
         return apply("not", all_of(apply("not", all_of(part)) for part in self.alternatives))
 
 
@@ -100,7 +100,7 @@ def _region(traced: Trace, point: Point, domain: Domain) -> _Region:
     needed = list(traced.decisions)
     inside = domain.where(all_of(needed))
     failures = {guard: mask for guard in traced.guards if (mask := inside & ~domain.where(guard)).any()}
-    crowding = sum(mask.astype(np.int32) for mask in failures.values())
+    crowding = np.sum(list(failures.values()), axis=0)
     # Where few guards fail together, a wrong shape is most likely this guard's doing.
     for guard in sorted(failures, key=lambda guard: crowding[failures[guard]].min()):
         if (mask := inside & failures[guard]).any():
@@ -175,7 +175,8 @@ def _report_refusals(source: Source, domain: Domain, taken: Mask, refusals: list
             raise StrettoError(f"{problem} It works only at {symbol}={only}: make that size fixed.")
     if not source.loose.issuperset(symbol.name for symbol in sizes.symbols(refusals[0][0])):
         warnings.warn(
-            f"{problem} Calls at such sizes will be refused. Narrow the range, tie sizes with `name=`, or add `/MULTIPLE`.",
+            f"{problem} Calls at such sizes will be refused. "
+            "Narrow the range, tie sizes with `name=`, or add `/MULTIPLE`.",
             StrettoWarning,
             stacklevel=2,
         )

@@ -124,4 +124,4 @@ def exported_size(size: Any, ranges: Mapping[Any, Any], dims: Dims, named: dict[
         high = float(limits.upper)
         example = (int(size.node.hint or 0) - int(offset)) // int(scale)
         named[symbol] = dims.symbol(str(symbol), int(limits.lower), None if math.isinf(high) else high, example)
-    return named[symbol] * int(scale) + int(offset)  # type: ignore[no-any-return]
+    return named[symbol] * int(scale) + int(offset)

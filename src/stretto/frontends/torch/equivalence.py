@@ -1,6 +1,5 @@
 """Tests whether a traced graph is also right at sizes that its trace did not promise."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ _RESHAPES = {
 _IDENTITY_IF_SAME_SHAPE = {aten.slice, aten.expand}
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> object:
     return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
 
 
@@ -38,7 +37,7 @@ class ShapeCheck:
             and symbols_in(node.args)
             and not data_dependent_symbols((node.args, node.results))
         }.values()
-        self._verdicts: dict[Hashable, bool] = {}
+        self._verdicts: dict[object, bool] = {}
 
     def holds(self, point: Point) -> bool:
         with quietly():
@@ -66,13 +65,13 @@ class ShapeCheck:
 
 def same_at(first: Trace, second: Trace, point: Point) -> bool:
     """Whether two traces compute the same thing at `point`, op for op."""
-    numbers: dict[Hashable, int] = {}
+    numbers: dict[object, int] = {}
     return first.tree == second.tree and _number(first.graph, point, numbers) == _number(second.graph, point, numbers)
 
 
-def _number(graph: AtenGraph, point: Point, numbers: dict[Hashable, int]) -> Hashable:
+def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> object:
     """Give equal numbers to values that are computed alike, and return those of the results."""
-    values: dict[Var, Hashable] = {var: ("input", index) for index, var in enumerate(graph.inputs) if var}
+    values: dict[Var, object] = {var: ("input", index) for index, var in enumerate(graph.inputs) if var}
     values |= {var: ("state", var.name) for var in graph.state}
 
     def describe(leaf: Any) -> Any:

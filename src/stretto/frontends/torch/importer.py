@@ -110,7 +110,8 @@ class Importer:
         if not isinstance(op, compat.OpOverload):
             origin = _origin(node)
             raise StrettoError(
-                f"The model calls {op}, which is not an ATen op ({origin.source}). Wrap it with `torch.library.custom_op`."
+                f"The model calls {op}, which is not an ATen op ({origin.source}). "
+                "Wrap it with `torch.library.custom_op`."
             )
         args = full_arguments(op, args, kwargs)
         result = map_leaves(self._fresh, value)
@@ -123,7 +124,8 @@ class Importer:
         name = node.target.name()  # type: ignore[union-attr]
         if name not in _SCOPES:
             raise StrettoError(
-                f"The model uses `{name}` ({_origin(node).source}), which Stretto cannot compile. Rewrite that part with plain ops."
+                f"The model uses `{name}` ({_origin(node).source}), which Stretto cannot compile. "
+                "Rewrite that part with plain ops."
             )
         body, *operands = args[_SCOPES[name] :]
         return self._body(body, operands)

@@ -81,7 +81,8 @@ def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
         return program
     for module in modules:
         _keep_casts(module)
-    return program.run_decompositions({})
+    functional: ExportedProgram = program.run_decompositions({})
+    return functional
 
 
 def _keep_casts(module: GraphModule) -> None:

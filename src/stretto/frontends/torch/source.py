@@ -18,7 +18,7 @@ from stretto.frontends import shapes as short_form
 from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs
 from stretto.ir import sizes
 from stretto.ir.sizes import Size, Symbol
-from stretto.runtime.module import from_numpy
+from stretto.runtime.runner import from_numpy
 from stretto.runtime.signature import Input, Signature, describe
 from stretto.runtime.tree import Tree
 
@@ -57,17 +57,17 @@ def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         return _from_exported(model, args, kwargs, dynamic_shapes, shapes)
     if not isinstance(model, torch.nn.Module):
         raise StrettoError(
-            f"The model is a {type(model).__name__}. Pass an `nn.Module`, an `ExportedProgram` or the path of a saved model."
+            f"The model is a {type(model).__name__}. "
+            "Pass an `nn.Module`, an `ExportedProgram` or the path of a saved model."
         )
     # A container made around a model in eval mode is itself training, to no effect.
     training = [m for m in model.modules() if m.training]
-    if (
-        (training
-        and not isinstance(model, torch.fx.GraphModule))
-        or any(hasattr(m, "p") or hasattr(m, "momentum") for m in training)
+    if (training and not isinstance(model, torch.fx.GraphModule)) or any(
+        hasattr(m, "p") or hasattr(m, "momentum") for m in training
     ):
         warnings.warn(
-            "The model is in training mode, so dropout and batch norm are compiled as in training. Call `model.eval()` first.",
+            "The model is in training mode, so dropout and batch norm are compiled as in training. "
+            "Call `model.eval()` first.",
             StrettoWarning,
             stacklevel=4,
         )

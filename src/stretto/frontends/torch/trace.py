@@ -111,6 +111,8 @@ class _Notes:
             code = frame.f_code
             if code.co_name == "__torch_dispatch__":
                 return  # Inside an op, where no decision changes which ops are recorded.
+            if code.co_name == "guard_or_false" and not answer:
+                return  # A shortcut that was not taken. The long way is right at any size.
             if not where and is_users(code.co_filename):
                 where = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back

@@ -1,4 +1,4 @@
-"""The compiled model that users call."""
+"""Takes a call apart, picks the variant for its sizes, and puts the results together."""
 
 import threading
 import warnings
@@ -14,23 +14,29 @@ from stretto.ir import sizes
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import EngineCall, Executor, reference_engine
 from stretto.runtime.program import EngineStep, Program
-from stretto.runtime.report import Report
+from stretto.runtime.store import Store
 
 MAX_BINDINGS = 4096
 
 
-class CompiledModule(torch.nn.Module):
-    """A compiled model. Call it as you would the original; it computes no gradients."""
-
-    def __init__(self, program: Program, *, device: torch.device | None = None, cuda_graphs: bool = True) -> None:
+class Runner(torch.nn.Module):
+    def __init__(
+        self,
+        program: Program,
+        *,
+        device: torch.device | None = None,
+        cuda_graphs: bool = True,
+        store: Store | None = None,
+    ) -> None:
         super().__init__()
         if not torch.cuda.is_available():
             device = torch.device("cpu")
         elif device is None or device.type != "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
         self._program, self._device, self._cuda_graphs = program, device, cuda_graphs
+        self._store = store
         self._warned = device.type == "cuda"
-        self._bindings: dict[Hashable, tuple[Executor, dict[str, int], Hashable]] = {}
+        self._bindings: dict[object, tuple[Executor, dict[str, int], object]] = {}
         # A call that updates buffers must not overlap another.
         self._turn = threading.Lock() if program.state else nullcontext()
         with torch.inference_mode(False), self._on_device():
@@ -38,25 +44,19 @@ class CompiledModule(torch.nn.Module):
             self._executors = [Executor(v, self._state, device, self._load) for v in program.variants]
         self.eval()
 
-    @property
-    def report(self) -> Report:
-        """The engines, and each op that was left to PyTorch."""
-        return self._program.report
-
-    def extra_repr(self) -> str:
-        return "\n".join(self.report.inputs)
-
     def _on_device(self) -> Any:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _load(self, step: EngineStep) -> EngineCall:
         if self._device.type == "cuda":
-            return Engine(step, self._program.tensorrt, self._device, self._cuda_graphs)
+            return Engine(step, self._program.tensorrt, self._device, self._cuda_graphs, self._store)
         return reference_engine(step)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._program.signature.flatten(args, kwargs)
-        leaves, key, home = [], [], None
+        leaves: list[Any] = []
+        key: list[Any] = []
+        home: Any = None
         for leaf in given:
             if isinstance(leaf, torch.Tensor):
                 if home is None or leaf.is_cuda:
@@ -88,7 +88,7 @@ class CompiledModule(torch.nn.Module):
             outputs = [x.to(home) if isinstance(x, torch.Tensor) else x for x in outputs]
         return executor.variant.tree.build(iter(outputs))
 
-    def _bind(self, leaves: list[Any], key: Hashable) -> tuple[Executor, dict[str, int], Hashable]:
+    def _bind(self, leaves: list[Any], key: object) -> tuple[Executor, dict[str, int], object]:
         point = self._program.signature.bind(leaves)
         for executor in self._executors:
             if sizes.evaluate(executor.variant.condition, point):

@@ -1,4 +1,4 @@
-"""How each kind of layer is spelled in TensorRT. Every attribute is set: the defaults surprise."""
+"""The layers of `stretto.ir.layers`. Every attribute is set: the defaults surprise."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -158,6 +158,7 @@ def matmul(net: Network, op: layers.MatMul, a: Tensor, b: Tensor) -> Any:
 def attention(net: Network, op: layers.Attention, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Any:
     softmax = net.library.member("AttentionNormalizationOp", "softmax")
     layer = net.trt.add_attention(net[q], net[k], net[v], softmax, op.causal)
+    layer.name = f"attention#{net.trt.num_layers}"
     layer.decomposable = True  # Float32 and unusual head sizes have no fused kernel.
     if mask:
         layer.mask = net[mask[0]]
