@@ -7,6 +7,7 @@ get a graph of their own; if the model itself fails there, calls at those sizes 
 
 import warnings
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
