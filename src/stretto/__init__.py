@@ -1,4 +1,4 @@
-"""Stretto compiles PyTorch models to TensorRT engines."""
+"""Stretto compiles PyTorch and PaddlePaddle models to TensorRT engines."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,18 @@ from stretto.errors import StrettoError, StrettoWarning
 
 if TYPE_CHECKING:
     from stretto.api import compile  # noqa: A004
-    from stretto.compiled import CompiledModule
+    from stretto.compiled import CompiledModule, load
+    from stretto.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["CompiledModule", "StrettoError", "StrettoWarning", "compile"]
+__all__ = ["CompiledModule", "StrettoError", "StrettoWarning", "compile", "load", "verify"]
 
 # Imported on first use, so that the build process starts without PyTorch.
 _HOMES = {
     "CompiledModule": "stretto.compiled",
     "compile": "stretto.api",
+    "load": "stretto.compiled",
+    "verify": "stretto.verification",
 }
 
 

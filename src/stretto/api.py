@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
 from stretto.compiler.options import Options, names_of
 from stretto.compiler.pipeline import build_program, trace_model
+from stretto.compiler.weights import Recipe
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.source import prepare
 
@@ -25,6 +27,7 @@ def compile(  # noqa: A001
     in_pytorch: Any = (),
     in_fp32: Any = (),
     cuda_graphs: bool = True,
+    cache: CacheOption = True,
 ) -> CompiledModule:
     """Compile a model to TensorRT engines. The model itself is not changed.
 
@@ -39,11 +42,15 @@ def compile(  # noqa: A001
         in_pytorch: Ops, such as "aten.softmax", or submodules, such as "encoder.0", to leave to PyTorch.
         in_fp32: Ops or submodules that `precision` must not narrow.
         cuda_graphs: If False, launch every call afresh rather than replay a CUDA graph.
+        cache: Where to keep engines and kernels for next time: True for the usual folder, False, or a folder.
 
     Raises:
         StrettoError: With the cause and what to do about it.
     """
     options = Options(precision, fallback, names_of(in_pytorch), names_of(in_fp32))
+    store = open_cache(cache)
     source = prepare(model, args, kwargs, dynamic_shapes, shapes)
-    program = build_program(source.signature, trace_model(source), options, None)
-    return CompiledModule(program, device=source.device, cuda_graphs=cuda_graphs)
+    captured = trace_model(source)
+    program = build_program(source.signature, captured, options, store)
+    recipe = Recipe.of(source, captured, options)
+    return CompiledModule(program, recipe=recipe, device=source.device, cuda_graphs=cuda_graphs, store=store)

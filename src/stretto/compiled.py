@@ -1,11 +1,49 @@
-"""The compiled model that users hold."""
+"""The compiled model that users hold, and `stretto.load`."""
 
+import io
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import stretto
+from stretto.archive import format as saved_file
+from stretto.archive.cache import CacheOption, open_cache
+from stretto.archive.codec import Encoded, decode, encode
+from stretto.archive.format import File, Saved
+from stretto.archive.ops import ANY_OP
+from stretto.archive.rebuild import start
+from stretto.errors import StrettoError
+from stretto.runtime.program import Program
 from stretto.runtime.report import Report
 from stretto.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from stretto.compiler.weights import Recipe, Weights
+
+_MODULES_OWN = frozenset(vars(torch.nn.Module()))
 
 
 class CompiledModule(Runner):
     """A compiled model. Call it as you would the original; it computes no gradients."""
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        recipe: "Recipe | Encoded | None" = None,
+        allow_ops: tuple[str, ...] = (),
+        notes: dict[str, str] | None = None,
+        **how: Any,
+    ) -> None:
+        """Use `stretto.compile` or `stretto.load`. A recipe from a file stays encoded, as it needs the compiler."""
+        super().__init__(program, **how)
+        self._recipe, self._allow_ops, self._how = recipe, allow_ops, how
+        self._notes = dict(notes or {})
+        self._swapping = threading.Lock()
 
     @property
     def report(self) -> Report:
@@ -14,3 +52,132 @@ class CompiledModule(Runner):
 
     def extra_repr(self) -> str:
         return "\n".join(self.report.inputs)
+
+    def save(self, file: File, *, portable: bool = True) -> None:
+        """Write the model to one file, for `stretto.load`. A file at that path is replaced whole or not at all.
+
+        Args:
+            file: A path, or a file opened in binary mode.
+            portable: If False, leave out the layers and their copy of the weights. The file is then half
+                the size, but needs a GPU and the TensorRT that built it, and its weights cannot be swapped.
+        """
+        saved = Saved(self._current(), self._cuda_graphs, notes=self._notes)
+        saved_file.write(file, replace(saved, trace=self._trace()) if portable else saved.without_layers())
+
+    def swap_weights(self, weights: "Weights") -> None:
+        """Build the engines again with other weights, without exporting again. On an error nothing changes.
+
+        Args:
+            weights: All of the model's weights: a module like the original, its `state_dict()`, or the
+                path of a `.safetensors` or `torch.save` file of that.
+        """
+        from stretto.compiler.pipeline import build_program  # noqa: PLC0415 (loading needs no compiler)
+        from stretto.compiler.weights import read_weights  # noqa: PLC0415
+
+        recipe, given = self._get_recipe(), read_weights(weights)
+        buffers = recipe.buffers(given)
+        program = build_program(self._program.signature, recipe.fill(given), recipe.options, self._store)
+        fresh = Runner(program, **self._how | {"device": self._device})
+        parts = {name: part for name, part in vars(fresh).items() if name not in {*_MODULES_OWN, "_warned", "_turn"}}
+        with self._swapping, self._turn:
+            for name, buffer in fresh._state.items():
+                buffer.copy_(buffers.get(name, self._state[name]))
+            vars(self).update(parts)
+
+    def _bind(self, *args: Any, **kwargs: Any) -> Any:
+        with self._swapping:  # Or an engine from before a swap could be remembered after it.
+            return super()._bind(*args, **kwargs)
+
+    def _current(self) -> Program:
+        """The program, with its buffers as calls have left them."""
+        with self._turn:
+            return replace(self._program, state={name: x.to("cpu", copy=True) for name, x in self._state.items()})
+
+    def _get_recipe(self) -> "Recipe":
+        from stretto.compiler.weights import TRACE_KINDS, Recipe  # noqa: PLC0415
+
+        if isinstance(self._recipe, Encoded):
+            with saved_file.refusing("the model's trace"):
+                self._recipe = decode(self._recipe, self._allow_ops, TRACE_KINDS)
+        if not isinstance(self._recipe, Recipe):
+            raise StrettoError(
+                "This model holds no trace: it was saved with `portable=False` or by another version of Stretto, "
+                "or its trace could not be saved. Compile the model again."
+            )
+        return self._recipe
+
+    def _trace(self) -> Encoded | None:
+        if self._recipe is None or isinstance(self._recipe, Encoded):
+            return self._recipe
+        from stretto.compiler.weights import TRACE_KINDS  # noqa: PLC0415
+
+        with suppress(StrettoError):  # Only a swap needs it, and that says so.
+            return encode(self._recipe, TRACE_KINDS)
+        return None
+
+    def __copy__(self) -> "CompiledModule":
+        """A model with buffers and engines of its own. What never changes is shared."""
+        how = self._how | {"device": self._device}
+        return CompiledModule(self._current(), recipe=self._recipe, allow_ops=self._allow_ops, notes=self._notes, **how)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        return self.__copy__()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        self.save(file)
+        return _unpickle, (file.getvalue(), self._store is not None)
+
+
+def _unpickle(content: bytes, cache: bool) -> CompiledModule:
+    return load(io.BytesIO(content), allow_ops=ANY_OP, cache=cache)  # A pickle can call anything as it is.
+
+
+def load(
+    file: File,
+    *,
+    device: torch.device | str | int | None = None,
+    allow_ops: Any = (),
+    cuda_graphs: bool | None = None,
+    cache: CacheOption = True,
+) -> CompiledModule:
+    """Load a model that `save` wrote. A plan is native code: load only files that you trust.
+
+    Args:
+        file: A path, or a file opened in binary mode.
+        device: The GPU to run on. By default, the current one.
+        allow_ops: Ops of your own that the file may call, such as "mylib.warp", or whole namespaces.
+        cuda_graphs: As for `compile`. By default, what the model was compiled with.
+        cache: As for `compile`. It keeps compiled kernels, and engines that had to be built again.
+
+    Raises:
+        StrettoError: If the file is damaged, foreign or too new, or calls an op that is not allowed.
+    """
+    several = isinstance(allow_ops, list | tuple | set | frozenset)
+    allowed = tuple(str(op).strip().replace("::", ".") for op in (allow_ops if several else [allow_ops]))
+    store, gpu = open_cache(cache), _gpu(device)
+    saved = saved_file.read(file, allowed)
+    run = partial(
+        CompiledModule,
+        recipe=saved.trace if saved.stretto == stretto.__version__ else None,
+        allow_ops=allowed,
+        notes=saved.notes,
+        device=gpu,
+        cuda_graphs=saved.cuda_graphs if cuda_graphs is None else cuda_graphs,
+        store=store,
+    )
+    with torch.cuda.device(gpu or -1):  # Engines are built for the current GPU; -1 leaves that as it is.
+        return start(saved, store, run)
+
+
+def _gpu(device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    with suppress(RuntimeError, TypeError):
+        wanted = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if wanted.type == "cuda" and (wanted.index or 0) < count:
+            return None if wanted.index is None else wanted
+        if wanted.type == "cpu" and not count:
+            return None
+    raise StrettoError(f"`device` is {device!r}, but there are {count} usable GPUs. Name one as 'cuda:0', or omit it.")

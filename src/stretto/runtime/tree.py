@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from stretto.compat import pytree
 from stretto.errors import StrettoError
+from stretto.runtime.stand_in import Row, StandIn
 
 Kind = Literal["leaf", "sequence", "named", "mapping", "fields", "registered"]
 
@@ -15,7 +16,7 @@ def _open(value: Any) -> tuple[Kind, tuple[Any, ...], list[Any], Any]:
     """A container's kind, keys, children and context."""
     cls = type(value)
     if isinstance(value, tuple | list):
-        kind: Kind = "named" if hasattr(cls, "_fields") else "sequence"
+        kind: Kind = "named" if hasattr(cls, "_fields") and cls is not Row else "sequence"
         return kind, tuple(range(len(value))), list(value), None
     if dataclasses.is_dataclass(cls):
         # transformers' outputs are dataclasses and mappings at once, with keys for what is set.
@@ -76,6 +77,8 @@ class Tree:
         if self.kind == "leaf":
             return next(leaves)
         children = [child.build(leaves) for child in self.children]
+        if isinstance(self.cls, StandIn):
+            return self.cls.build(self.kind, self.keys, children)
         if self.kind == "sequence":
             return self.cls(children)
         if self.kind == "named":

@@ -14,10 +14,14 @@ RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 _DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT16: "HALF", DType.BFLOAT16: "BF16"}
 
 
+def installed(module: str) -> bool:
+    return module in (RTX, CLASSIC) and importlib.util.find_spec(module) is not None
+
+
 def choose(gpu: bool) -> str:
     """The module to use. Classic TensorRT comes first, but cannot even build without a GPU."""
     for name in (CLASSIC, RTX) if gpu else (RTX,):
-        if importlib.util.find_spec(name):
+        if installed(name):
             return name
     raise StrettoError(
         "TensorRT is not installed. Run `pip install tensorrt-rtx`, which needs no GPU to build, "

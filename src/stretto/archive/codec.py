@@ -1,0 +1,210 @@
+"""Turns Stretto's dataclasses into JSON and back, with bulk data set aside.
+
+An array in the JSON is a tuple, and an object is tagged by its "$". A dataclass is tagged with its
+class's name and is one row of the document, which later rows refer to as {"$": "ref", "to": row}.
+The last row is the whole. Every name is looked up in a table, or among what is already loaded.
+"""
+
+import dataclasses
+import enum
+import importlib
+import json
+import math
+import pkgutil
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from stretto import compat, ir
+from stretto.archive.ops import find_op
+from stretto.errors import StrettoError
+from stretto.ir.layers import Constant
+from stretto.ir.sizes import FUNCTIONS, Call
+from stretto.runtime.stand_in import StandIn, find_class
+from stretto.runtime.tree import Tree
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+_MODULES = ("aten.graph", "runtime.program", "runtime.report", "runtime.signature", "runtime.tree")
+_TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
+
+
+@cache
+def kinds() -> dict[str, type]:
+    """The classes that a file may hold, by name. Their names and fields are the file format."""
+    names = [*_MODULES, *(f"ir.{module.name}" for module in pkgutil.iter_modules(ir.__path__))]
+    found: dict[str, type] = {}
+    for module in (importlib.import_module(f"stretto.{name}") for name in names):
+        for name, cls in vars(module).items():
+            own = isinstance(cls, type) and cls.__module__ == module.__name__
+            if own and (dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum)):
+                assert found.setdefault(name, cls) is cls, f"two classes are called {name}"
+    return found
+
+
+@cache
+def _torch_constants() -> dict[str, Any]:
+    return {str(value): value for value in vars(torch).values() if issubclass(type(value), _TORCH_CONSTANTS)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    text: bytes
+    arrays: list[Bytes]
+    plans: list[bytes]
+
+
+class _Encoder:
+    def __init__(self, more: Iterable[type]) -> None:
+        self.kinds = {*kinds().values(), *more}
+        self.arrays: list[Bytes] = []
+        self.plans: list[bytes] = []
+        self.rows: list[dict[str, Any]] = []
+        self.numbers: dict[int, int] = {}
+        self.places: dict[tuple[int, int], int] = {}
+
+    def __call__(self, value: Any) -> Any:
+        cls = type(value)
+        if value is None or cls in (bool, int, str) or (cls is float and math.isfinite(value)):
+            return value
+        if cls is tuple:
+            return [self(item) for item in value]
+        if cls not in self.kinds:
+            return self._foreign(value)
+        if isinstance(value, enum.Enum):
+            return {"$": cls.__name__, "value": value.value}
+        if id(value) not in self.numbers:
+            fields = {f.name: self(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
+            self.numbers[id(value)] = len(self.rows)
+            self.rows.append({"$": cls.__name__, **fields})
+        return {"$": "ref", "to": self.numbers[id(value)]}
+
+    def _array(self, array: Bytes) -> int:
+        """Engines for several paths through a model may share a weight's memory."""
+        index = self.places.setdefault((array.ctypes.data, array.size), len(self.arrays))
+        if index == len(self.arrays):
+            self.arrays.append(array)
+        return index
+
+    def _foreign(self, value: Any) -> dict[str, Any]:
+        match value:
+            case np.generic() if value.dtype.kind in "biufc":
+                return {"$": "numpy", "dtype": value.dtype.name, "value": self(value.item())}
+            case float():
+                return {"$": "float", "value": repr(float(value))}
+            case complex():
+                return {"$": "complex", "parts": self((value.real, value.imag))}
+            case tuple():
+                return self(tuple(value))  # type: ignore[no-any-return]
+            case list():
+                return {"$": "list", "items": [self(item) for item in value]}
+            case set() | frozenset():
+                return {"$": "set", "items": [self(item) for item in sorted(value, key=repr)]}
+            case dict():
+                return {"$": "dict", "items": [[self(key), self(item)] for key, item in value.items()]}
+            case bytes():
+                self.plans.append(value)
+                return {"$": "plan", "index": len(self.plans) - 1}
+            case np.ndarray() if value.dtype == np.uint8 and value.ndim == 1:
+                return {"$": "bytes", "index": self._array(np.ascontiguousarray(value))}
+            case torch.Tensor() if not value.is_quantized:
+                dense = value.detach().to_dense().resolve_conj().resolve_neg()
+                flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
+                flat.view(dense.shape).copy_(dense)
+                form = {"dtype": self(value.dtype), "layout": self(value.layout), "shape": list(value.shape)}
+                return {"$": "tensor", "index": self._array(flat.view(torch.uint8).numpy()), **form}
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return {"$": "torch", "name": str(value)}
+            case torch.device():
+                return {"$": "device", "name": str(value)}
+            case compat.OpOverload():
+                return {"$": "op", "name": str(value)}
+            case StandIn():
+                return {"$": "class", "module": value.module, "name": value.name, "fields": list(value.fields)}
+            case type():
+                fields = getattr(value, "_fields", getattr(value, "__match_args__", ()))
+                return {"$": "class", "module": value.__module__, "name": value.__qualname__, "fields": list(fields)}
+        raise StrettoError(
+            f"The model cannot be saved: its call holds a {type(value).__name__}, {value!r:.80}. Compile it with "
+            "only tensors, numbers, strings and None as arguments, nested in tuples, lists, dicts or dataclasses."
+        )
+
+
+class _Decoder:
+    def __init__(self, encoded: Encoded, allowed: Collection[str], more: Iterable[type]) -> None:
+        self.kinds = kinds() | {cls.__name__: cls for cls in more}
+        self.rows: list[Any] = []
+        self.readers: dict[str, Callable[..., Any]] = {
+            "ref": lambda to: self.rows[to],
+            "numpy": lambda dtype, value: np.dtype(dtype).type(value),
+            "float": lambda value: float(value),
+            "complex": lambda parts: complex(*parts),
+            "list": lambda items: list(items),
+            "set": lambda items: frozenset(items),
+            "dict": lambda items: dict(items),
+            "plan": lambda index: encoded.plans[index],
+            "bytes": lambda index: encoded.arrays[index],
+            "tensor": lambda index, **form: _tensor(encoded.arrays[index], **form),
+            "torch": lambda name: _torch_constants()[name],
+            "device": lambda name: torch.device(name),
+            "op": lambda name: find_op(name, allowed),
+            "class": StandIn,
+        }
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is list:
+            return tuple(map(self, value))
+        if type(value) is not dict:
+            return value
+        tag = value.pop("$")
+        fields = {name: self(item) for name, item in value.items()}
+        if tag in self.readers:
+            return self.readers[tag](**fields)
+        cls = self.kinds.get(tag)
+        if cls and issubclass(cls, enum.Enum):
+            return cls(fields["value"])
+        if cls is None or not fields.keys() <= cls.__dataclass_fields__.keys():  # type: ignore[attr-defined]
+            raise StrettoError(
+                f"it holds a {tag!r:.80} with {list(fields)!r:.200}, which this version of Stretto does not know. "
+                "Upgrade Stretto, or compile the model again."
+            )
+        if cls is Tree and fields.get("kind", "leaf") != "leaf":
+            fields["cls"] = find_class(fields["cls"], fields["kind"], fields["keys"])
+        return _checked(cls(**fields))
+
+
+def _tensor(data: Bytes, dtype: torch.dtype, layout: torch.layout, shape: tuple[int, ...]) -> torch.Tensor:
+    flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.reshape(shape) if layout == torch.strided else flat.reshape(shape).to_sparse(layout=layout)
+
+
+def _checked(value: Any) -> Any:
+    # TensorRT gets a constant as an address, and reads as far as the shape says.
+    if isinstance(value, Constant) and value.data.size != math.prod(value.shape) * _item_size(value.dtype):
+        raise ValueError(f"{value} has {value.data.size} bytes")
+    if isinstance(value, Call) and value.function not in FUNCTIONS:
+        raise ValueError(f"no size function is called {value.function!r}")
+    return value
+
+
+def _item_size(dtype: str) -> int:
+    return int(_torch_constants()[f"torch.{dtype}"].itemsize)
+
+
+def encode(value: Any, more: Iterable[type] = ()) -> Encoded:
+    """`value` is a dataclass. It may be or hold those of the classes in `more`, besides those of `kinds`."""
+    encoder = _Encoder(more)
+    encoder(value)
+    rows = ",\n".join(json.dumps(row, separators=(",", ":"), allow_nan=False) for row in encoder.rows)
+    return Encoded(f"[\n{rows}\n]\n".encode(), encoder.arrays, encoder.plans)
+
+
+def decode(encoded: Encoded, allowed_ops: Collection[str] = (), more: Iterable[type] = ()) -> Any:
+    """Raises `StrettoError` with a reason that starts "it", or any error if the text is malformed."""
+    decoder = _Decoder(encoded, allowed_ops, more)
+    for row in json.loads(encoded.text):
+        decoder.rows.append(decoder(row))
+    return decoder.rows[-1]
