@@ -1,0 +1,154 @@
+"""Turns a program as Paddle saved it into pure ops, with what the weights decide already decided.
+
+if(cast(weight)) {a} else {b}    ->    a
+y = relu_(x); exp(x)             ->    y = relu(x); exp(y)
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stretto.errors import StrettoError
+from stretto.frontends.paddle.interpreter import CONTROL_FLOW, Routine, Values
+from stretto.frontends.paddle.program import ABSENT, Block, Op, Program, Type
+from stretto.frontends.paddle.registry import registered_name
+from stretto.frontends.paddle.values import Known, is_small, numbers
+
+_CPU = torch.device("cpu")
+_RANDOM = ("pd_op.uniform", "pd_op.gaussian", "pd_op.dropout")
+_WRITTEN = {
+    "pd_op.assign_out_": 1,
+    "pd_op.batch_norm_": None,
+    "pd_op.sync_batch_norm_": None,
+    "pd_op.share_data_": None,
+}
+"""The operand that an in-place op overwrites with its result, where that is not the first."""
+
+
+def simplify(program: Program, weights: dict[str, torch.Tensor]) -> tuple[Block, Values]:
+    """The body, and the constants that it reads besides weights."""
+    folder = _Folder({value: weights[name] for value, name in program.parameters.items()})
+    body = _pruned(folder.block(program.body))
+    _check_support(body)
+    read = set(body.free())
+    for value, op in folder.overwritten.items():
+        if value in read and value in program.parameters:
+            raise StrettoError(
+                f"{op} overwrites the weight '{program.parameters[value]}', so the model keeps state between calls. "
+                "Make that state an input and an output, and save the model again."
+            )
+    return body, {value: known for value, known in folder.known.items() if value in read}
+
+
+class _Folder:
+    def __init__(self, weights: Values) -> None:
+        self.weights = weights
+        self.known: Values = {}
+        self.makers: dict[int, Op] = {}
+        """For each value that depends on no input, its op."""
+        self.renamed: dict[int, int] = {}
+        self.overwritten: dict[int, Op] = {}
+        self.stale: dict[int, Op] = {}
+        """Values that a block may or may not have overwritten."""
+
+    def current(self, value: int) -> int:
+        while value in self.renamed:
+            value = self.renamed[value]
+        if value in self.stale:
+            raise StrettoError(
+                f"{self.stale[value]} overwrites a tensor from outside its `if` or `while`, which is read again. "
+                "Assign to a variable there instead, and save the model again."
+            )
+        return value
+
+    def block(self, block: Block) -> Block:
+        ops = tuple(self.ops(block))
+        return Block(block.arguments, ops, tuple(map(self.current, block.results)))
+
+    def ops(self, block: Block) -> Iterator[Op]:
+        for saved in block.ops:
+            op = replace(saved, operands=tuple(map(self.current, saved.operands)))
+            if op.name == "pd_op.if" and op.results and self.is_constant(op.operands[0]):
+                taken = op.blocks[0 if any(numbers(self.evaluate(op.operands[0]))) else 1]
+                yield from self.ops(taken)
+                self.renamed.update(zip(op.results, map(self.current, taken.results), strict=True))
+                continue
+            if op.blocks:
+                op = self.nested(op)
+            elif op.name not in _RANDOM and registered_name(op.name) and all(map(self.is_constant, op.operands)):
+                self.makers.update(dict.fromkeys(op.results, op))
+            written = _WRITTEN.get(op.name, 0 if op.name.endswith("_") else None)
+            if written is not None and op.results and written < len(op.operands) and op.operands[written] != ABSENT:
+                self.renamed[op.operands[written]] = op.results[0]
+                self.overwritten[op.operands[written]] = op
+            if not self.folds(op):
+                yield op
+
+    def nested(self, op: Op) -> Op:
+        blocks, stale = [], {}
+        for saved in op.blocks:
+            renamed, before = dict(self.renamed), set(self.overwritten)
+            outside = set(map(self.current, saved.free()))
+            blocks.append(self.block(saved))
+            written = {value: self.overwritten[value] for value in outside.intersection(self.overwritten)}
+            stale |= written
+            self.renamed = renamed
+            self.overwritten = {value: self.overwritten[value] for value in before}
+        self.stale |= stale
+        self.overwritten |= stale
+        if op.name == "pd_op.while":  # The next turn reads them too.
+            for value in _pruned(blocks[0]).free():
+                self.current(value)
+        return replace(op, blocks=tuple(blocks))
+
+    def is_constant(self, value: int) -> bool:
+        return value == ABSENT or value in self.weights or value in self.makers
+
+    def folds(self, op: Op) -> bool:
+        """Work out a small constant now, since it may be a size, an axis or a bound."""
+        if len(op.results) != 1 or op.results[0] not in self.makers:
+            return False
+        declared = op.types[0]
+        if not isinstance(declared, Type) or not is_small(declared.shape):
+            return False
+        # Floats that come from weights are left to be computed, so that new weights can be loaded.
+        if declared.dtype.is_floating_point and not all(value in self.known for value in op.operands):
+            return False
+        result = self.evaluate(op.results[0])
+        self.known[op.results[0]] = Known(result.dtype, tuple(numbers(result)), result.ndim)
+        return True
+
+    def evaluate(self, value: int) -> Any:
+        needed, pending = set(), [value]
+        while pending:
+            if (source := pending.pop()) in self.makers and source not in self.known and source not in needed:
+                needed.add(source)
+                pending += self.makers[source].operands
+        in_order = [value] if needed == {value} else [source for source in self.makers if source in needed]
+        routine = Routine(Block((), tuple({id(self.makers[v]): self.makers[v] for v in in_order}.values()), (value,)))
+        return routine({v: self.known.get(v, self.weights.get(v)) for v in routine.free}, (), _CPU)[0]
+
+
+def _pruned(block: Block) -> Block:
+    live, kept = set(block.results), []
+    for op in reversed(block.ops):
+        if live.intersection(op.results):
+            kept.append(replace(op, blocks=tuple(map(_pruned, op.blocks))))
+            live.update(kept[-1].reads())
+    return replace(block, ops=tuple(reversed(kept)))
+
+
+def _check_support(body: Block) -> None:
+    layers: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for op in body.walk():
+        if op.name not in CONTROL_FLOW and not registered_name(op.name):
+            layers[op.name][op.layer] = None
+    if layers:
+        lines = "".join(f"\n  {name}, in {', '.join(places)}" for name, places in layers.items())
+        raise StrettoError(
+            f"The model uses Paddle ops that Stretto does not translate:{lines}\n"
+            "Write those layers with other ops, or save the model without them and run them outside it."
+        )
