@@ -74,3 +74,19 @@ def concat(parts: Sequence[Value], dim: int) -> Value:
 def gather(x: Value, dim: int, indices: Value) -> Value:
     """Replace an axis by the axes of `indices`, which must be in range and not negative."""
     return emit(layers.Gather(x.axis(dim)), x, indices)
+
+
+def corner(x: Value, shape: Shape) -> Value:
+    """The block of this shape at the front of every axis."""
+    return x if x.shape == shape else emit(layers.Slice((0,) * x.rank, shape, (1,) * x.rank), x)
+
+
+def gather_elements(x: Value, dim: int, indices: Value) -> Value:
+    """As `torch.gather`."""
+    axis = x.axis(dim)
+    return emit(layers.GatherElements(axis), corner(x, layers.replaced(indices.shape, axis, x.shape[axis])), indices)
+
+
+def scatter_elements(x: Value, dim: int, indices: Value, updates: Value) -> Value:
+    """As `torch.scatter`, where the indices broadcast to the updates."""
+    return emit(layers.ScatterElements(x.axis(dim)), x, expand(indices, updates.shape), updates)

@@ -1,74 +1,153 @@
 """Pooling in one to three dimensions."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from stretto.aten.graph import Var
-from stretto.builder import elementwise
-from stretto.builder.elementwise import maximum, minimum, where
-from stretto.builder.layout import gather, iota, narrow, pad
-from stretto.builder.value import Value, binary, emit
+from stretto.builder import elementwise, windows
+from stretto.builder.elementwise import maximum, minimum, unary, where
+from stretto.builder.layout import along, expand, iota, pad
+from stretto.builder.ordering import extreme
+from stretto.builder.value import Operand, Value, binary, emit, equal
 from stretto.converters.convolution import Sizes, per_axis
 from stretto.converters.registry import aten, converts
 from stretto.ir import layers, sizes
 from stretto.ir.sizes import Size
 
+Windows = tuple[Value, Value]
+"""Positions along an axis, and which of them count."""
 
-def pool(
-    function: Literal["max", "average"],
-    x: Value,
-    window: tuple[int, ...],
-    stride: tuple[int, ...],
-    amounts: list[tuple[int, int]],
-) -> Value:
-    """TensorRT's pooling over the last axes, with `amounts` of padding around each."""
-    count = len(window)
-    leading = x.shape[:-count]
-    x = x.ranked(count + 2)
-    if count == 1:
+
+@dataclass(frozen=True)
+class _Slide:
+    """How a window moves along one axis: `count` times, from `padding` before its `size` elements."""
+
+    axis: int
+    size: Size
+    count: Size
+    length: int
+    step: int
+    padding: int
+    gap: int
+
+    @property
+    def after(self) -> Size:
+        """The padding behind, which in ceil mode the last window may pass."""
+        reach = (self.count - 1) * self.step + (self.length - 1) * self.gap + 1
+        most = self.size + 2 * self.padding - (self.length - 1) * self.gap - 1
+        fits = self.count == most // self.step + 1
+        return self.padding if fits else sizes.maximum(reach - self.padding - self.size, 0)
+
+    def windows(self) -> Windows:
+        positions = windows.sliding(self.count, self.length, self.step, self.gap) - self.padding
+        return positions, windows.within(positions, self.size)
+
+    def covered(self, with_padding: bool) -> Value:
+        """How many elements each window covers."""
+        start, edge = iota(self.count) * self.step - self.padding, self.padding * with_padding
+        return minimum(start + self.length, self.size + edge) - maximum(start, -edge)
+
+
+def _slides(count: int, x: Value, out: Var, kernel: Sizes, stride: Sizes, *others: Sizes) -> list[_Slide]:
+    geometry = zip(*(per_axis(given, count) for given in (kernel, stride or kernel, *others)), strict=True)
+    return [_Slide(axis, x.shape[axis], out.shape[axis], *given) for axis, given in enumerate(geometry, x.rank - count)]
+
+
+def _native(x: Value, slides: Sequence[_Slide]) -> bool:
+    small = math.prod(slide.length for slide in slides) < layers.MAX_POOL_WINDOW
+    return small and x.dtype.is_floating_point and all(slide.gap == 1 for slide in slides)
+
+
+def _pool(function: Literal["max", "average"], x: Value, slides: Sequence[_Slide]) -> Value:
+    """TensorRT's pooling."""
+    amounts: list[Any] = [(slide.padding, slide.after) for slide in slides]
+    if not all(isinstance(after, int) for _, after in amounts):
+        x = pad(x, dict(enumerate(amounts, slides[0].axis)), value=-math.inf if function == "max" else 0)
+        amounts = [(0, 0)] * len(slides)
+    window, stride = tuple(slide.length for slide in slides), tuple(slide.step for slide in slides)
+    leading = x.shape[: slides[0].axis]
+    x = x.ranked(len(slides) + 2)
+    if len(slides) == 1:
         x, window, stride, amounts = x.unsqueeze(2), (1, *window), (1, *stride), [(0, 0), *amounts]
     before, after = zip(*amounts, strict=True)
-    pooled = emit(layers.Pool(stride, before, after, function, window), x)
-    return pooled.reshape(*leading, *pooled.shape[-count:])
+    return emit(layers.Pool(stride, before, after, function, window), x).reshape(*leading, *(s.count for s in slides))
 
 
-def max_pool(
-    count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool, *, out: Var
+def avg_pool(
+    count: int,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+    *,
+    out: Var,
 ) -> Value:
-    window, steps, before, gaps = (per_axis(given, count) for given in (kernel, stride or kernel, padding, dilation))
-    axes = range(x.rank - count, x.rank)
-    amounts: list[tuple[Size, Size]] = []
-    for axis, size, step, low, gap in zip(axes, window, steps, before, gaps, strict=True):
-        reach = (out.shape[axis] - 1) * step + (size - 1) * gap + 1
-        amounts.append((low, sizes.maximum(reach - low - x.shape[axis], 0) if ceil_mode else low))
-    native = x.dtype.is_floating_point and max(gaps) == 1
-    if native and all(isinstance(high, int) for _, high in amounts):
-        return pool("max", x, window, steps, [(int(low), int(high)) for low, high in amounts])
-    lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
-    x = pad(x, dict(zip(axes, amounts, strict=True)), value=lowest)
-    if native:
-        return pool("max", x, window, steps, [(0, 0)] * count)
-    for axis, size, step, gap in zip(axes, window, steps, gaps, strict=True):
-        x = reduce(maximum, [narrow(x, axis, tap * gap, out.shape[axis], step) for tap in range(size)])
+    slides = _slides(count, x, out, kernel, stride, padding, 1)
+    volume = math.prod(slide.length for slide in slides)
+    whole = all(sizes.known(s.after <= s.padding) and (count_padding or not s.padding) for s in slides)
+    covered: Operand = divisor or volume
+    if not divisor and not whole:
+        covered = reduce(Value.__mul__, [along(s.covered(count_padding), s.axis, x.rank) for s in slides])
+    if _native(x, slides):
+        means = _pool("average", x, slides)
+        return means if covered == volume else means.widened() * (volume / covered)
+    for slide in slides:
+        x = windows.total(x, slide.axis, *slide.windows())
+    return binary("div", x, covered)
+
+
+def max_pool(count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, *, out: Var) -> Value:
+    slides = _slides(count, x, out, kernel, stride, padding, dilation)
+    if _native(x, slides):
+        return _pool("max", x, slides)
+    for slide in slides:
+        taken = windows.read(x, slide.axis, *slide.windows(), extreme(x.dtype, largest=False))
+        x = elementwise.reduce("max", taken, slide.axis + 1)
     return x
 
 
-def _adaptive_mean(x: Value, axis: int, count: Size) -> Value:
-    """Means of `count` windows along an axis. They overlap, and differ in length, when it does not divide."""
-    size = x.shape[axis]
-    windows = iota(count).unsqueeze(1)
-    start, end = (
-        binary("floor_div", windows * size, count),
-        binary("floor_div", (windows + 1) * size + (count - 1), count),
-    )
-    taps = start + iota((size + count - 1) // count + 1)
-    trailing = (1,) * (x.rank - 1 - axis)
-    inside = (taps < end).reshape(*taps.shape, *trailing)
-    taken = where(inside, gather(x.widened(), axis, minimum(taps, size - 1)), 0)
-    return elementwise.reduce("sum", taken, axis + 1) / (end - start).reshape(count, *trailing)
+def _max_and_where(x: Value, spatial: Sequence[Windows]) -> tuple[Value, Value]:
+    """Each window's maximum over the last axes, and its flat index: the first, or the last NaN's."""
+    first = x.rank - len(spatial)
+    area = math.prod(x.shape[first:])
+    places = expand(iota(area).to(torch.int32).reshape(*x.shape[first:]), x.shape)
+    for axis, (positions, present) in enumerate(spatial, first):
+        taken = windows.read(x, axis, positions, present, extreme(x.dtype, largest=False))
+        candidates = windows.read(places, axis, positions, present, area)
+        best = elementwise.reduce("max", taken, axis + 1, keep=True)
+        places = elementwise.reduce("min", where(equal(taken, best), candidates, area), axis + 1)
+        if x.dtype.is_floating_point:
+            last_nan = elementwise.reduce("max", where(unary("isnan", taken), candidates, -1), axis + 1)
+            places = where(last_nan < 0, places, last_nan)
+        x = best.reshape(*places.shape)
+    return x, places
+
+
+def max_pool_with_indices(
+    count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, *, out: tuple[Var, Var]
+) -> tuple[Value, Value]:
+    slides = _slides(count, x, out[0], kernel, stride, padding, dilation)
+    values = max_pool(count, x, kernel, stride, padding, dilation, out=out[0])  # Often all that is used.
+    return values, _max_and_where(x, [slide.windows() for slide in slides])[1]
+
+
+def _adaptive(size: Size, count: Size) -> Windows:
+    """`count` windows that cover an axis. They overlap, and differ in length, when it does not divide."""
+    index = iota(count).unsqueeze(1)
+    positions = binary("floor_div", index * size, count) + iota((size + count - 1) // count + 1)
+    return positions, positions * count < (index + 1) * size
+
+
+def adaptive_max_pool(count: int, x: Value, *, out: tuple[Var, Var]) -> tuple[Value, Value]:
+    return _max_and_where(x, [_adaptive(x.shape[axis], out[0].shape[axis]) for axis in range(-count, 0)])
 
 
 def adaptive_avg_pool(count: int, x: Value, *, out: Var) -> Value:
@@ -79,16 +158,24 @@ def adaptive_avg_pool(count: int, x: Value, *, out: Var) -> Value:
         return x
     pairs = [(x.shape[axis], out.shape[axis]) for axis in axes]
     if all(isinstance(size, int) and isinstance(wanted, int) and size % wanted == 0 for size, wanted in pairs):
-        window = tuple(int(size // wanted) for size, wanted in pairs)
-        if math.prod(window) < layers.MAX_POOL_WINDOW:
-            return pool("average", x.widened(), window, window, [(0, 0)] * count)
+        window = [size // wanted for size, wanted in pairs]
+        return avg_pool(count, x, window, window, 0, False, True, out=out)
     for axis in axes:
-        x = x if x.shape[axis] == out.shape[axis] else _adaptive_mean(x, axis, out.shape[axis])
+        if x.shape[axis] != out.shape[axis]:
+            positions, present = _adaptive(x.shape[axis], out.shape[axis])
+            lengths = along(elementwise.reduce("sum", present, 1), axis, x.rank)
+            x = windows.total(x, axis, positions, present) / lengths
     return x
 
 
 for _count in (1, 2, 3):
-    converts(getattr(aten, f"max_pool{_count}d").default)(partial(max_pool, _count))
-    converts(getattr(aten, f"adaptive_avg_pool{_count}d").default)(partial(adaptive_avg_pool, _count))
+    for _name, _function in {
+        f"avg_pool{_count}d": avg_pool,
+        f"max_pool{_count}d": max_pool,
+        f"max_pool{_count}d_with_indices": max_pool_with_indices,
+        f"adaptive_avg_pool{_count}d": adaptive_avg_pool,
+        f"adaptive_max_pool{_count}d": adaptive_max_pool,
+    }.items():
+        converts(getattr(aten, _name).default)(partial(_function, _count))  # type: ignore[arg-type]
 for _count in (2, 3):
     converts(getattr(aten, f"_adaptive_avg_pool{_count}d").default)(partial(adaptive_avg_pool, _count))

@@ -297,12 +297,13 @@ class MatMul(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """softmax(q k' + mask) v on [batch, heads, length, size], with no scale.
+    """softmax(q k' * scale + mask) v on [batch, heads, length, size].
 
     In a bool mask True means attend. `causal` is aligned top left and excludes a mask.
     """
 
     causal: bool
+    scale: float
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
         require(all(t.rank == 4 for t in (q, k, v, *mask)), "attention needs rank 4")

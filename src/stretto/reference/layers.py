@@ -25,6 +25,9 @@ def _divide(a: Tensor, b: Tensor, rounding: str) -> Tensor:
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "not": torch.logical_not,
     "recip": torch.reciprocal,
+    **{name: getattr(torch, name) for name in ("abs", "neg", "sign", "ceil", "floor", "round", "isnan", "isinf")},
+    **{name: getattr(torch, name) for name in ("exp", "log", "sqrt", "erf", "sin", "cos", "tan", "sinh", "cosh")},
+    **{name: getattr(torch, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -79,7 +82,7 @@ def cast(op: layers.Cast, point: Point, x: Tensor) -> Tensor:
 
 @defines(layers.Unary)
 def unary(op: layers.Unary, point: Point, x: Tensor) -> Tensor:
-    return (_UNARY.get(op.function) or getattr(torch, op.function))(x)
+    return _UNARY[op.function](x)
 
 
 @defines(layers.Binary)
@@ -201,7 +204,7 @@ def matmul(op: layers.MatMul, point: Point, a: Tensor, b: Tensor) -> Tensor:
 def attention(op: layers.Attention, point: Point, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
     require(k.shape == v.shape and k.shape[0] == q.shape[0], f"attention on {q.shape}, {k.shape}, {v.shape}")
     k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    scores = q.float() @ k.mT
+    scores = q.float() @ k.mT * op.scale
     for given in (torch.ones(scores.shape[2:], dtype=torch.bool).tril(),) if op.causal else mask:
         scores = scores.where(given, -math.inf) if given.dtype == torch.bool else scores + given
     unseen = (scores == -math.inf).all(-1, keepdim=True)
