@@ -6,8 +6,12 @@ from typing import Literal
 
 import torch
 
+from stretto.builder.layout import common_shape, expand, full, pad
 from stretto.builder.value import Operand, Value, as_value, binary, emit, promote, same_rank
 from stretto.ir import layers, sizes
+
+Dims = Sequence[int] | int | None
+"""PyTorch's `dim` argument. None and [] mean every axis."""
 
 
 def unary(function: str, x: Value) -> Value:
@@ -19,8 +23,18 @@ def activation(function: str, x: Value, alpha: float = 0.0, beta: float = 0.0) -
     return emit(layers.Activation(function, float(alpha), float(beta)), x.floating())
 
 
+def _same_constant(a: Value, b: Value) -> bool:
+    if a.data is None or b.data is None:
+        return False
+    first, second = a.data.cpu(), b.data.cpu()
+    return torch.equal(first, second) and torch.equal(first.signbit(), second.signbit())
+
+
 def where(condition: Value, yes: Operand, no: Operand) -> Value:
-    return emit(layers.Select(), *same_rank([condition.to(torch.bool), *promote(yes, no)]))
+    condition, yes, no = same_rank([condition.to(torch.bool), *promote(yes, no)])
+    if _same_constant(yes, no):
+        return expand(yes, common_shape(condition, yes))  # TensorRT-RTX 1.4 fails to build such a choice.
+    return emit(layers.Select(), condition, yes, no)
 
 
 def _extreme(function: str, a: Operand, b: Operand) -> Value:
@@ -43,10 +57,34 @@ def trunc(x: Value) -> Value:
     return where(x < 0, unary("ceil", x), unary("floor", x)) if x.dtype.is_floating_point else x
 
 
+def is_nan(x: Value) -> Value:
+    return unary("isnan", x) if x.dtype.is_floating_point else as_value(False, torch.bool) & x.to(torch.bool)
+
+
+def sign_bit(x: Value) -> Value:
+    """True for -0.0 too. An engine cannot read the sign of a NaN, which counts as positive."""
+    return (x < 0) | (unary("recip", x.widened()) < 0) if x.dtype.is_floating_point else x < 0
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant coefficient comes first."""
+    result = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        result = (result + coefficient) * x
+    return result + coefficients[0]
+
+
 def expm1(x: Value) -> Value:
-    """exp(x) - 1, which near zero is a short series: the subtraction would cancel."""
-    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
-    return where(abs(x) < 0.1, series, unary("exp", x) - 1)
+    """exp(x) - 1 in float32, which near zero is a short series: the subtraction would cancel."""
+    x = x.widened()
+    return where(abs(x) < 0.1, x * polynomial(x, [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120]), unary("exp", x) - 1)
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x) in float32, which near zero is the series of 2 atanh(x / (2 + x)): the sum would round."""
+    x = x.widened()
+    ratio = x / (x + 2)
+    return where(abs(x) < 0.25, ratio * polynomial(ratio * ratio, [2, 2 / 3, 2 / 5, 2 / 7]), unary("log", x + 1))
 
 
 def remainder(a: Operand, b: Operand) -> Value:
@@ -55,8 +93,8 @@ def remainder(a: Operand, b: Operand) -> Value:
     return a - binary("floor_div", a, b) * b
 
 
-def axes_of(x: Value, dims: Sequence[int] | int | None) -> tuple[int, ...]:
-    """PyTorch's `dim` argument as sorted axes. None and [] mean all."""
+def axes_of(x: Value, dims: Dims) -> tuple[int, ...]:
+    """Sorted, and counted from the front."""
     dims = [dims] if isinstance(dims, int) else dims
     return tuple(sorted({x.axis(dim) for dim in dims or range(x.rank)})) if x.rank else ()
 
@@ -64,7 +102,7 @@ def axes_of(x: Value, dims: Sequence[int] | int | None) -> tuple[int, ...]:
 def reduce(
     function: Literal["sum", "prod", "max", "min", "avg"],
     x: Value,
-    dims: Sequence[int] | int | None,
+    dims: Dims,
     keep: bool = False,
 ) -> Value:
     """Sums, products and means of floats are computed, and returned, in float32."""
@@ -76,6 +114,13 @@ def reduce(
     if not axes:
         return x
     count = count_over(x, axes)
+    if count == 0 and function in ("sum", "prod"):  # TensorRT does not say what these are of nothing.
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
+        return full(shape, int(function == "prod"), x.dtype)
+    if function in ("max", "min") and not sizes.known(count > 0):  # Nor these: add an element that never wins.
+        most = math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).max
+        least = -most if x.dtype.is_floating_point else -most - 1
+        x = pad(x, dict.fromkeys(axes, (0, 1)), value=least if function == "max" else most)
     if function == "avg" and not sizes.known(count > 0):  # The mean of nothing is NaN.
         return reduce("sum", x, axes, keep) / as_value(count, torch.float32)
     return emit(layers.Reduce(function, axes, keep), x)

@@ -53,8 +53,8 @@ class Decomposer:
 
     def __call__(self, node: Node) -> AtenGraph | None:
         """A graph with one input for each leaf of the node's arguments, or None if PyTorch has none."""
-        function = next(iter(compat.decompositions(node.op)), None) if isinstance(node.op, compat.OpOverload) else None
-        if function is None:
+        functions = compat.decompositions(node.op) if isinstance(node.op, compat.OpOverload) else []
+        if not functions:
             return None
         # Inside the trace, sizes that data decided earlier are inputs like any other.
         renamed = {s.name: replace(s, name=f"({s.name})") for s in data_dependent_symbols(node.args)}
@@ -62,15 +62,16 @@ class Decomposer:
         inputs = tuple(_as_input(leaf, renamed) for leaf in leaves(node.args))
         key = node.op, tree, inputs, tuple(type(spec.value) for spec in inputs)
         if key not in self._graphs:
-            source = Source(
-                _Definition(function, node).eval(), Signature(("args",), {}, {"args": tree}, inputs), 1, _CPU
-            )
-            try:
-                self._graphs[key] = _trace(source).substituted(
-                    {f"({s.name})": s for s in data_dependent_symbols(node.args)}
-                )
-            except Unsupported as refusal:
-                self._graphs[key] = refusal
+            signature = Signature(("args",), {}, {"args": tree}, inputs)
+            restored = {f"({s.name})": s for s in data_dependent_symbols(node.args)}
+            for function in functions:  # One may hold at every size where the other does not.
+                try:
+                    traced = _trace(Source(_Definition(function, node).eval(), signature, 1, _CPU))
+                except Unsupported as refusal:
+                    self._graphs.setdefault(key, refusal)
+                    continue
+                self._graphs[key] = traced.substituted(restored)
+                break
         if isinstance(found := self._graphs[key], Unsupported):
             raise found
         return found

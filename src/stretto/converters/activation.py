@@ -1,8 +1,13 @@
 """Activation functions."""
 
-from stretto.builder.elementwise import activation, expm1, maximum, minimum, reduce, unary, where
-from stretto.builder.value import Value, as_value, emit
-from stretto.converters.registry import aten, converts
+import math
+
+import torch
+
+from stretto.builder.elementwise import activation, expm1, log1p, maximum, minimum, reduce, unary, where
+from stretto.builder.layout import along, full, narrow
+from stretto.builder.value import Value, as_value, emit, equal
+from stretto.converters.registry import aten, converts, prims
 from stretto.errors import Unsupported
 from stretto.ir import layers
 
@@ -15,6 +20,50 @@ def relu(x: Value) -> Value:
 @converts(aten.leaky_relu.default)
 def leaky_relu(x: Value, negative_slope: float) -> Value:
     return where(x > 0, x, x * negative_slope)
+
+
+@converts(aten.prelu.default)
+def prelu(x: Value, slopes: Value) -> Value:
+    return prelu_kernel(x, slopes.reshape() if slopes.numel == 1 else along(slopes, 1, x.rank))
+
+
+@converts(aten._prelu_kernel.default)
+def prelu_kernel(x: Value, slopes: Value) -> Value:
+    return where(x > 0, x, x * slopes)
+
+
+@converts(aten.rrelu.default)
+def rrelu(x: Value, lower: float, upper: float, training: bool) -> Value:
+    if training:
+        raise Unsupported("it draws random slopes in training mode; call `model.eval()`")
+    return leaky_relu(x, (lower + upper) / 2)
+
+
+@converts(aten.threshold.default)
+def threshold(x: Value, limit: float, value: float) -> Value:
+    return where(x <= as_value(limit, x.dtype), as_value(value, x.dtype), x)
+
+
+@converts(aten.softplus.default)
+def softplus(x: Value, beta: float = 1, limit: float = 20) -> Value:
+    x = x.widened()
+    return where(x * beta > limit, x, log1p(unary("exp", x * beta)) / beta)
+
+
+@converts(aten.mish.default)
+def mish(x: Value) -> Value:
+    return x.widened() * tanh(softplus(x))
+
+
+@converts(aten.log_sigmoid.default)
+def log_sigmoid(x: Value) -> Value:
+    return minimum(x.widened(), 0) - log1p(unary("exp", -abs(x.widened())))
+
+
+@converts(aten.glu.default)
+def glu(x: Value, dim: int) -> Value:
+    half = x.shape[dim] // 2
+    return narrow(x, dim, 0, half) * sigmoid(narrow(x, dim, half, half))
 
 
 @converts(aten.elu.default)
@@ -38,12 +87,12 @@ def hardtanh(x: Value, low: float = 0, high: float = 6) -> Value:
     return minimum(maximum(x, as_value(low, x.dtype)), as_value(high, x.dtype))
 
 
-@converts(aten.sigmoid.default)
+@converts(aten.sigmoid.default, aten.special_expit.default)
 def sigmoid(x: Value) -> Value:
     return activation("sigmoid", x)
 
 
-@converts(aten.tanh.default)
+@converts(aten.tanh.default, prims.tanh.default)
 def tanh(x: Value) -> Value:
     return activation("tanh", x)
 
@@ -74,6 +123,11 @@ def softmax(x: Value, dim: int) -> Value:
     return emit(layers.Softmax(ranked.rank - max(x.rank, 1) + x.axis(dim)), ranked).reshape(*x.shape)
 
 
+@converts(aten._safe_softmax.default)
+def safe_softmax(x: Value, dim: int) -> Value:
+    return where(equal(reduce("max", x, dim, keep=True), -math.inf), 0.0, softmax(x, dim))
+
+
 @converts(aten.log_softmax.int, aten._log_softmax.default)
 def log_softmax(x: Value, dim: int) -> Value:
     shifted = x.widened() - reduce("max", x, dim, keep=True)
@@ -86,3 +140,8 @@ def dropout(x: Value, p: float, train: bool) -> Value:
     if train and p:
         raise Unsupported("dropout is active in training mode; call `model.eval()`")
     return x
+
+
+@converts(aten.native_dropout.default)
+def native_dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
+    return dropout(x, p, train is not False), full(x.shape, True, torch.bool)

@@ -1,12 +1,14 @@
-"""Sums, products and powers."""
+"""Sums, products, powers, and other functions of two tensors."""
+
+import math
 
 import torch
 
 from stretto.aten.graph import Var
-from stretto.builder.elementwise import remainder, unary, where
+from stretto.builder.elementwise import maximum, minimum, remainder, sign_bit, unary, where
 from stretto.builder.layout import full
 from stretto.builder.value import HALVES, Operand, Value, as_value, binary, equal, promote, result_type, true_divide
-from stretto.converters.registry import aten, converts
+from stretto.converters.registry import aten, converts, prims
 from stretto.ir.sizes import Scalar
 
 
@@ -85,3 +87,37 @@ def power(base: Operand, exponent: Operand, *, out: Var) -> Value:
             raised = _by_squaring(x, abs(int(exponent)))
             return raised if exponent > 0 else true_divide(1, raised)
     return binary("pow", base, exponent, dtype) if floats else _integer_power(*promote(base, exponent, dtype=dtype))
+
+
+@converts(aten.lerp.Scalar, aten.lerp.Tensor)
+def lerp(start: Value, end: Value, weight: Operand) -> Value:
+    """From the nearer end, so that both ends are exact."""
+    start, end, weight = promote(start, end, weight, dtype=torch.float32)
+    return where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+@converts(aten.copysign.Tensor, aten.copysign.Scalar)
+def copysign(x: Value, other: Operand) -> Value:
+    size = abs(x.floating())
+    return where(sign_bit(as_value(other, torch.float32)), -size, size)
+
+
+def _ratio(a: Value, b: Value) -> Value:
+    """The smaller of two sizes over the larger: 0 for two zeros, and 1 for two infinities."""
+    return where(equal(a, b), (a > 0).widened(), minimum(a, b) / maximum(a, b))
+
+
+@converts(aten.hypot.default, prims.hypot.default)
+def hypot(a: Value, b: Value) -> Value:
+    a, b = abs(a.widened()), abs(b.widened())
+    ratio = _ratio(a, b)  # The squares themselves may overflow.
+    return where(unary("isinf", a) | unary("isinf", b), math.inf, maximum(a, b) * unary("sqrt", 1 + ratio * ratio))
+
+
+@converts(aten.atan2.default, aten.arctan2.default, prims.atan2.default)
+def atan2(y: Value, x: Value) -> Value:
+    y, x = y.widened(), x.widened()
+    angle = unary("atan", _ratio(abs(y), abs(x)))
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = where(sign_bit(x), math.pi - angle, angle)
+    return where(sign_bit(y), -angle, angle)

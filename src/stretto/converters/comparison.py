@@ -6,10 +6,9 @@ from functools import partial
 
 import torch
 
-from stretto.builder.elementwise import maximum, minimum, where
-from stretto.builder.value import Operand, Value, as_value, binary, equal, result_type
-from stretto.converters.registry import aten, converts
-from stretto.errors import Unsupported
+from stretto.builder.elementwise import is_nan, maximum, minimum, where
+from stretto.builder.value import Operand, Value, as_value, binary, equal, promote
+from stretto.converters.registry import aten, converts, prims
 
 _COMPARISONS: dict[str, Callable[[Value, Operand], Value]] = {
     "eq": equal,
@@ -20,33 +19,20 @@ _COMPARISONS: dict[str, Callable[[Value, Operand], Value]] = {
     "ge": operator.ge,
 }
 for _name, _compare in _COMPARISONS.items():
-    converts(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_compare)
+    converts(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar, getattr(prims, _name).default)(_compare)
 
 
 def _logical(function: str, a: Value, b: Value) -> Value:
     return binary(function, a, b, torch.bool)
 
 
-def _bitwise(function: str, a: Operand, b: Operand) -> Value:
-    if result_type(a, b) != torch.bool:
-        raise Unsupported("TensorRT has no bitwise operations on integers")
-    return binary(function, a, b)
-
-
 for _name in ("and", "or", "xor"):
     converts(getattr(aten, f"logical_{_name}").default)(partial(_logical, _name))
-    for _packet in (getattr(aten, f"bitwise_{_name}"), getattr(aten, f"__{_name}__")):
-        converts(_packet.Tensor, _packet.Scalar)(partial(_bitwise, _name))
 
 
 @converts(aten.logical_not.default)
 def logical_not(x: Value) -> Value:
     return ~x.to(torch.bool)
-
-
-@converts(aten.bitwise_not.default)
-def bitwise_not(x: Value) -> Value:
-    return ~x if x.dtype == torch.bool else -1 - x
 
 
 converts(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)(where)
@@ -69,3 +55,15 @@ def clamp(x: Value, low: "Operand | None", high: "Operand | None" = None) -> Val
 @converts(aten.clamp_max.default, aten.clamp_max.Tensor)
 def clamp_max(x: Value, high: Operand) -> Value:
     return minimum(x, high)
+
+
+@converts(aten.fmax.default, prims.fmax.default)
+def fmax(a: Value, b: Value) -> Value:
+    a, b = promote(a, b)
+    return where(is_nan(a), b, binary("max", a, where(is_nan(b), a, b)))
+
+
+@converts(aten.fmin.default, prims.fmin.default)
+def fmin(a: Value, b: Value) -> Value:
+    a, b = promote(a, b)
+    return where(is_nan(a), b, binary("min", a, where(is_nan(b), a, b)))

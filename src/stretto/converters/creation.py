@@ -1,13 +1,18 @@
 """New tensors, copies and casts."""
 
+from functools import partial
+from typing import Any
+
 import torch
 
-from stretto.aten.graph import Var
+from stretto.aten.graph import Var, run_op
+from stretto.builder.elementwise import where
 from stretto.builder.layout import along, expand, full, iota
-from stretto.builder.value import Operand, Value, as_value
+from stretto.builder.value import Operand, Value, as_value, binary, equal, promote
 from stretto.converters.registry import aten, converts
+from stretto.errors import Unsupported
 from stretto.ir import sizes
-from stretto.ir.sizes import Scalar
+from stretto.ir.sizes import Scalar, Size
 
 
 @converts(aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default)
@@ -42,6 +47,7 @@ def scalar_tensor(value: Scalar, *, out: Var) -> Value:
 
 @converts(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
 @converts(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+@converts(aten.empty_strided.default, aten.empty_permuted.default, aten.new_empty_strided.default)
 def zeros(*, out: Var) -> Value:
     return full(out.shape, 0, out.dtype)
 
@@ -81,3 +87,62 @@ def meshgrid(vectors: list[Value], indexing: str = "ij") -> list[Value]:
         axes[:2] = reversed(axes[:2])
     shape = [vectors[axis].numel for axis in axes]
     return [expand(along(x, axis, len(axes)), shape) for x, axis in zip(vectors, axes, strict=True)]
+
+
+@converts(aten.eye.default, aten.eye.m)
+def eye(*, out: Var) -> Value:
+    return equal(iota(out.shape[0]).unsqueeze(1), iota(out.shape[1]))
+
+
+@converts(aten.one_hot.default)
+def one_hot(indices: Value, *, out: Var) -> Value:
+    return equal(indices.unsqueeze(-1), iota(out.shape[-1]))
+
+
+def _diagonals(x: Value) -> Value:
+    """How far above the main diagonal each element of a matrix is."""
+    return iota(x.shape[-1]) - iota(x.shape[-2]).unsqueeze(1)
+
+
+@converts(aten.tril.default)
+def tril(x: Value, diagonal: Size) -> Value:
+    return where(_diagonals(x) > diagonal, as_value(0, x.dtype), x)
+
+
+@converts(aten.triu.default)
+def triu(x: Value, diagonal: Size) -> Value:
+    return where(_diagonals(x) < diagonal, as_value(0, x.dtype), x)
+
+
+def _computed_now(op: Any, *args: Any) -> Value:
+    """An op of numbers alone, many of which PyTorch works out in float64."""
+    if any(isinstance(arg, Value | sizes.Expr) for arg in args):
+        raise Unsupported("PyTorch computes it in float64, from numbers that are known only at run time")
+    return Value(run_op(op, args, torch.device("cpu"))[0])
+
+
+for _name in ("hann", "hamming", "bartlett", "blackman", "kaiser"):
+    _packet = getattr(aten, f"{_name}_window")
+    for _op in (getattr(_packet, overload) for overload in _packet.overloads() if "out" not in overload):
+        converts(_op)(partial(_computed_now, _op))
+for _op in (aten.tril_indices.default, aten.triu_indices.default):
+    converts(_op)(partial(_computed_now, _op))
+
+
+def _evenly(start: Operand, end: Operand, steps: Size) -> Value:
+    """Each half is measured from its own end, so that both ends are exact."""
+    start, end, last = promote(start, end, sizes.maximum(steps - 1, 1), dtype=torch.float32)
+    index, step = iota(steps).widened(), (end - start) / last
+    return where(index * 2 < last, start + step * index, end - step * (last - index))
+
+
+def _spaced(op: Any, *args: Any, out: Var) -> Value:
+    if not out.dtype.is_floating_point or not any(isinstance(arg, Value | sizes.Expr) for arg in args):
+        return _computed_now(op, *args)
+    points = _evenly(*args[:3])
+    return points if op.overloadpacket is aten.linspace else binary("pow", args[3], points)
+
+
+for _packet in (aten.linspace, aten.logspace):
+    for _op in (_packet.default, _packet.Tensor_Tensor, _packet.Tensor_Scalar, _packet.Scalar_Tensor):
+        converts(_op)(partial(_spaced, _op))

@@ -2,17 +2,31 @@
 
 import torch
 
+from stretto.aten.graph import Var
 from stretto.builder.elementwise import reduce, unary
-from stretto.builder.layout import along, expand
+from stretto.builder.layout import along, expand, full
 from stretto.builder.value import Value, as_value, emit
 from stretto.converters.registry import aten, converts
 from stretto.ir import layers
-from stretto.ir.sizes import Expr, Size
+from stretto.ir.sizes import Expr, Shape, Size
+
+
+def _moments(x: Value, axes: list[int], eps: float) -> tuple[Value, Value]:
+    """The mean and the standard deviation."""
+    mean = reduce("avg", x, axes, keep=True)
+    centred = x.widened() - mean
+    return mean, unary("sqrt", reduce("avg", centred * centred, axes, keep=True) + eps)
 
 
 def _standardized(x: Value, axes: list[int], eps: float) -> Value:
-    centred = x.widened() - reduce("avg", x, axes, keep=True)
-    return centred / unary("sqrt", reduce("avg", centred * centred, axes, keep=True) + eps)
+    mean, deviation = _moments(x, axes, eps)
+    return (x.widened() - mean) / deviation
+
+
+def _statistics(x: Value, axes: list[int], eps: float, shape: Shape) -> list[Value]:
+    """What the native forms return beside the result: the mean, and one over the deviation."""
+    mean, deviation = _moments(x, axes, eps)
+    return [mean.reshape(*shape), (1 / deviation).reshape(*shape)]
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -38,6 +52,13 @@ def layer_norm(x: Value, shape: list[Size], weight: Value | None, bias: Value | 
     return emit(normalize, ranked, scale, shift).reshape(*x.shape)
 
 
+@converts(aten.native_layer_norm.default)
+def native_layer_norm(
+    x: Value, shape: list[Size], weight: Value | None, bias: Value | None, eps: float, *, out: tuple[Var, ...]
+) -> list[Value]:
+    return [layer_norm(x, shape, weight, bias, eps), *_statistics(x, list(range(-len(shape), 0)), eps, out[1].shape)]
+
+
 @converts(aten.rms_norm.default)
 def rms_norm(x: Value, shape: list[Size], weight: Value | None, eps: float | None) -> Value:
     wide = x.widened()
@@ -59,11 +80,43 @@ def batch_norm(
     return _affine(x.widened() - mean, scale, bias)
 
 
+@converts(aten.native_batch_norm.default)
+def native_batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
+    training: bool, momentum: float, eps: float, *, out: tuple[Var, ...],
+) -> list[Value]:  # fmt: skip
+    result = batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
+    if training or mean is None or variance is None:
+        return [result, *_statistics(x, [0, *range(2, x.rank)], eps, out[1].shape)]
+    if 0 in out[1].shape:  # On a CPU, PyTorch does not return the statistics that it was given.
+        return [result, *(full(var.shape, 0, var.dtype) for var in out[1:])]
+    return [result, mean, 1 / unary("sqrt", variance.widened() + eps)]
+
+
 @converts(aten._native_batch_norm_legit_no_training.default)
 def frozen_batch_norm(
-    x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, momentum: float, eps: float
-) -> tuple[Value, None, None]:
-    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps), None, None
+    x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, momentum: float, eps: float,
+    *, out: tuple[Var, ...],
+) -> list[Value]:  # fmt: skip
+    return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps, out=out)
+
+
+@converts(aten._native_batch_norm_legit.no_stats)
+def stateless_batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float,
+    *, out: tuple[Var, ...],
+) -> list[Value]:  # fmt: skip
+    return native_batch_norm(x, weight, bias, None, None, True, momentum, eps, out=out)
+
+
+@converts(aten.instance_norm.default)
+def instance_norm(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
+    from_input: bool, momentum: float, eps: float,
+) -> Value:  # fmt: skip
+    if not from_input:
+        return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+    return _affine(_standardized(x, list(range(2, x.rank)), eps), *_per_channel(x, weight, bias))
 
 
 @converts(aten.group_norm.default)
@@ -71,3 +124,11 @@ def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, 
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     standard = _standardized(grouped, list(range(2, grouped.rank)), eps).reshape(*x.shape)
     return _affine(standard, *_per_channel(x, weight, bias))
+
+
+@converts(aten.native_group_norm.default)
+def native_group_norm(
+    x: Value, weight: Value | None, bias: Value | None, batch: Size, channels: Size, area: Size, groups: int, eps: float
+) -> list[Value]:
+    grouped = x.reshape(batch, groups, channels // groups * area)
+    return [group_norm(x, groups, weight, bias, eps), *_statistics(grouped, [2], eps, (batch, groups))]

@@ -1,0 +1,60 @@
+"""Running sums, products and extremes. TensorRT has only the sum."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from stretto.aten.graph import Var
+from stretto.builder.elementwise import is_nan, maximum, where
+from stretto.builder.layout import along, expand, gather, iota
+from stretto.builder.value import Value, emit
+from stretto.converters.logarithm import logaddexp
+from stretto.converters.registry import aten, converts
+from stretto.ir import layers, sizes
+
+
+def _scan(combine: Callable[[list[Value], list[Value]], list[Value]], parts: list[Value], dim: int) -> list[Value]:
+    """Each round combines every element with the one a doubling distance before it."""
+    x = parts[0]
+    if not x.rank:
+        return parts
+    position = iota(x.shape[dim])
+    for bit in range(int(sizes.bounds(x.shape[dim])[1] - 1).bit_length()):
+        earlier = [gather(part, dim, maximum(position - 2**bit, 0)) for part in parts]
+        reaches = along(position >= 2**bit, x.axis(dim), x.rank)
+        parts = [where(reaches, new, old) for new, old in zip(combine(earlier, parts), parts, strict=True)]
+    return parts
+
+
+def _accumulator(x: Value, dtype: torch.dtype) -> Value:
+    return x.to(dtype).to(torch.float32 if dtype.is_floating_point else torch.int64)
+
+
+@converts(aten.cumsum.default)
+def cumsum(x: Value, dim: int, *, out: Var) -> Value:
+    x = _accumulator(x, out.dtype)
+    return emit(layers.CumSum(x.axis(dim)), x) if x.rank else x
+
+
+@converts(aten.cumprod.default)
+def cumprod(x: Value, dim: int, *, out: Var) -> list[Value]:
+    return _scan(lambda a, b: [a[0] * b[0]], [_accumulator(x, out.dtype)], dim)
+
+
+@converts(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(x: Value, dim: int) -> list[Value]:
+    return _scan(lambda a, b: [logaddexp(a[0], b[0])], [x.widened()], dim)
+
+
+def _running_extreme(largest: bool, x: Value, dim: int) -> list[Value]:
+    def combine(earlier: list[Value], later: list[Value]) -> list[Value]:
+        wins = (later[0] >= earlier[0] if largest else later[0] <= earlier[0]) | is_nan(later[0])
+        return [where(wins, new, old) for new, old in zip(later, earlier, strict=True)]
+
+    positions = along(iota(x.shape[dim]), x.axis(dim), x.rank) if x.rank else iota(1).reshape()
+    return _scan(combine, [x, expand(positions, x.shape)], dim)
+
+
+converts(aten.cummax.default)(partial(_running_extreme, True))
+converts(aten.cummin.default)(partial(_running_extreme, False))

@@ -1,0 +1,1 @@
+"""Holds Stretto to eager PyTorch on the samples of PyTorch's own OpInfo database."""

@@ -1,0 +1,81 @@
+"""Every exception to "compiles whole, and matches eager within a few roundings", with its reason."""
+
+import fnmatch
+from dataclasses import dataclass
+
+import torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+EXACT = (torch.int64, torch.bool)
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    reason: str
+    entries: str
+    """Names or patterns, with spaces between. `F.` stands for `nn.functional.`."""
+    dtypes: tuple = (*FLOATS, *EXACT)
+    only_dynamic: bool = False
+    always: bool = True
+    """For a fallback: compiling whole is a failure too, unless only some arguments fall back."""
+    tolerance: float = 0.0
+
+    @property
+    def patterns(self):
+        return self.entries.replace("F.", "nn.functional.").split()
+
+
+# fmt: off
+TABLE = [
+    Rule("left out", "its result is uninitialised memory",
+         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
+    Rule("left out", "it compiles CUDA source of its own", "jiterator_*"),
+
+    Rule("tf32", "on a GPU, TensorRT rounds the operands of a float32 product to 10 bits",
+         "addmm* addmv addbmm baddbmm bmm mm mv dot vdot matmul __rmatmul__ einsum inner tensordot cov corrcoef "
+         "linalg.multi_dot linalg.matrix_power F.linear F.bilinear F.conv* F.scaled_dot_product_attention "
+         "F.multi_head_attention_forward"),
+    Rule("poles", "at a negative whole number it is infinite, where eager gives a large number of rounding error",
+         "polygamma.*_n_1 special.polygamma.*"),
+    Rule("ties", "PyTorch does not say which of several equal elements the index names",
+         "topk kthvalue median nanmedian mode"),
+    Rule("distinct indices", "of several writes to one place any may win, so index tensors keep their sizes",
+         "scatter index_put index_copy put F.max_unpool*"),
+
+    Rule("fallback", "TensorRT has no matrix factorisations",
+         "cholesky* geqrf lu lu_solve lu_unpack ormqr qr svd pinverse triangular_solve logdet norm.nuc matrix_exp "
+         "linalg.det linalg.slogdet linalg.cholesky* linalg.cond linalg.eig* linalg.householder_product linalg.ldl_* "
+         "linalg.qr linalg.lu* linalg.inv* linalg.solve* linalg.matrix_rank* linalg.pinv* linalg.svd* linalg.tensor*"),
+    Rule("fallback", "some orders and powers need singular values or an inverse",
+         "linalg.matrix_power linalg.norm* linalg.matrix_norm norm", always=False),
+    Rule("fallback", "TensorRT has no Fourier transform", "fft.*fft fft.*fft2 fft.*fftn stft"),
+    Rule("fallback", "TensorRT has no float64", "double cdouble float_power"),
+    Rule("fallback", "some samples ask for float64",
+         "to *.with_dtype zeros_like ones_like full_like new_zeros new_ones new_full", always=False),
+    Rule("fallback", "TensorRT has no such type or layout", "chalf hash_tensor to_sparse"),
+    Rule("fallback", "the size of the result depends on the data",
+         "nonzero argwhere masked_select unique unique_consecutive bincount"),
+    Rule("fallback", "for some arguments, the size of the result depends on the data",
+         "combinations repeat_interleave F.one_hot __getitem__ where", always=False),
+    Rule("fallback", "the result is a Python number", "item"),
+    Rule("fallback", "the number of steps depends on the data",
+         "igamma igammac gcd lcm special.zeta special.*_polynomial_*"),
+    Rule("fallback", "it works on the bits of a float, which TensorRT cannot read", "nextafter"),
+    Rule("fallback", "it has no converter",
+         "special.airy_ai histogram histogramdd _segment_reduce.* F.fractional_max_pool* "
+         "max_pool2d_with_indices_backward"),
+]
+# fmt: on
+
+
+def rules(name, kind, dtype=None, dynamic=False):
+    return [
+        rule
+        for rule in TABLE
+        if rule.kind == kind
+        and (dtype is None or dtype in rule.dtypes)
+        and (dynamic or not rule.only_dynamic)
+        and any(fnmatch.fnmatchcase(name, pattern) for pattern in rule.patterns)
+    ]
