@@ -35,7 +35,9 @@ def attention(
     if dropout_p:
         raise Unsupported("attention dropout is active; call `model.eval()`")
     *batch, heads, rows, width = (1, 1, *out.shape)[-max(out.rank, 4) :]
-    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if isinstance(scale, sizes.Expr):
+        q, scale = q * scale, 1.0
     q, k, v = (_as_rank_4(x, tuple(batch)) for x in (q, k, v))
     q = expand(q, (q.shape[0], heads, *q.shape[2:]))
     if k.shape[1] != v.shape[1]:  # TensorRT shares keys and values among heads only together.
@@ -54,5 +56,5 @@ def attention(
             earlier = iota(k.shape[2]) <= iota(rows).unsqueeze(1)
             mask = mask & earlier if mask.dtype == torch.bool else where(earlier, mask, -math.inf)
         masks = [mask.ranked(4) if len(batch) == 1 else _as_rank_4(mask, tuple(batch))]
-    result = emit(layers.Attention(is_causal and not masks), q, k, v, *masks)
+    result = emit(layers.Attention(is_causal and not masks, float(scale)), q, k, v, *masks)
     return narrow(result, 3, 0, width).reshape(*out.shape)

@@ -1,4 +1,7 @@
-"""Quotients and remainders, with PyTorch's signs."""
+"""Quotients and remainders, with PyTorch's signs.
+
+There is no `&` or `|` here: TensorRT-RTX 1.4 fails to build some with a constant operand.
+"""
 
 import math
 
@@ -38,7 +41,7 @@ def _float_fmod(a: Value, b: Value, dtype: torch.dtype) -> Value:
 
     `a - trunc(a / b) * b` is off by a whole `b` when the quotient rounds up, as in 1.0 % 0.1.
     """
-    divides = (abs(a) >= abs(b)) & (abs(a) < math.inf) & (abs(b) > 0)
+    divides = where(abs(a) < math.inf, abs(a), 0.0) >= where(abs(b) > 0, abs(b), math.inf)
     (rest, high), (divisor, low) = (_as_integer(where(divides, abs(x), 1.0)) for x in (a, b))
     divisor = where(high < low, divisor * 2, divisor)
     low = elementwise.minimum(low, high)
@@ -49,11 +52,11 @@ def _float_fmod(a: Value, b: Value, dtype: torch.dtype) -> Value:
         step = elementwise.minimum(left, _BITS_PER_ROUND)
         rest, left = elementwise.remainder(rest * gather(shifts, 0, step), elementwise.maximum(divisor, 1)), left - step
     magnitude = _scaled(rest.widened(), low)
-    return where(divides, where(a < 0, -magnitude, magnitude), where(abs(a) < abs(b), a, math.nan))
+    return where(divides, magnitude * unary("sign", a), where(abs(a) < abs(b), a, math.nan))
 
 
 def _wrong_side(rest: Value, b: Value) -> Value:
-    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return rest * unary("sign", b) < 0
 
 
 @converts(aten.fmod.Tensor, aten.fmod.Scalar)

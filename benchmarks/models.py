@@ -1,0 +1,74 @@
+"""The benchmark's models, with seeded random weights and inputs."""
+
+import torch
+
+
+class Encoder(torch.nn.Module):
+    """A transformers model from token ids and a padding mask to its last hidden state."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask):
+        return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+
+
+def with_statistics(model):
+    """Batch norms that have seen data. With their initial statistics, fp16 underflows to zero."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None
+    with torch.no_grad():
+        model.train()(images(8, next(model.parameters()).device)[0])
+    return model
+
+
+def images(batch, device):
+    return (torch.randn(batch, 3, 224, 224).to(device),)
+
+
+def tokens(batch, length, device):
+    lengths = torch.randint(length // 2, length, (batch, 1))
+    return torch.randint(0, 30000, (batch, length)).to(device), (torch.arange(length) < lengths).long().to(device)
+
+
+def resnet50(batch, device):
+    import torchvision
+
+    return with_statistics(torchvision.models.resnet50().to(device)), images(batch, device)
+
+
+def mobilenet_v3(batch, device):
+    import torchvision
+
+    return with_statistics(torchvision.models.mobilenet_v3_large().to(device)), images(batch, device)
+
+
+def vit(batch, device):
+    import timm
+
+    return timm.create_model("vit_base_patch16_224").to(device), images(batch, device)
+
+
+def bert(batch, device):
+    from transformers import BertConfig, BertModel
+
+    return Encoder(BertModel(BertConfig())).to(device), tokens(batch, 128, device)
+
+
+def gpt2(batch, device):
+    from transformers import GPT2Config, GPT2Model
+
+    return Encoder(GPT2Model(GPT2Config(use_cache=False))).to(device), tokens(batch, 512, device)
+
+
+MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2)}
+
+
+def make(name, batch, dtype=torch.float16, device="cuda"):
+    """A model and its inputs. Every dtype gets the same numbers: those that fp16 can hold."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model, inputs = MODELS[name](batch, device)
+    return model.eval().half().to(dtype), tuple(x.half().to(dtype) if x.is_floating_point() else x for x in inputs)

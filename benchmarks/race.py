@@ -1,0 +1,80 @@
+"""Compiles contenders side by side, each in its own process, and then times them one at a time."""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.timing import latency, relative_error
+
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    milliseconds: float
+    error: float
+    """Relative to the same model in float32."""
+    cold_seconds: float
+    """From the model to its first result, with every cache empty."""
+
+
+def _contend(contender, make, pipe):
+    with tempfile.TemporaryDirectory() as empty, torch.no_grad():
+        os.environ.update(STRETTO_CACHE=empty, TORCHINDUCTOR_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        torch.set_num_threads(2)
+        try:
+            torch.backends.cudnn.allow_tf32 = False
+            exact, inputs = make(dtype=torch.float32)
+            expected = exact(*inputs)
+            model, inputs = exact.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
+            torch.cuda.empty_cache()
+            start = time.perf_counter()
+            calls = contender(model, inputs)
+            next(iter(calls.values()))()
+            torch.cuda.synchronize()
+            cold = time.perf_counter() - start
+            for call in calls.values():
+                latency(call, 0)
+            pipe.send((cold, list(calls)))
+            while name := pipe.recv():
+                pipe.send((latency(calls[name], 0.1, 3), relative_error(calls[name](), expected)))
+        except Exception:
+            traceback.print_exc()
+
+
+def race(entries):
+    """For `(row, make, contender)` entries, the results by row and name. One that fails is left out."""
+    spawn, running = multiprocessing.get_context("spawn"), []
+    for row, make, contender in entries:
+        ours, theirs = spawn.Pipe()
+        process = spawn.Process(target=_contend, args=(contender, make, theirs))
+        process.start()
+        theirs.close()
+        running.append((row, contender, ours, process))
+    ready = []
+    for row, contender, pipe, _ in running:
+        try:
+            cold, names = pipe.recv()
+            ready += [(row, name, cold, pipe) for name in names]
+        except EOFError:
+            print(f"{row}: {contender} failed")
+    rounds = {}
+    for _ in range(ROUNDS):  # Interleaved, so that a drift of the clocks falls on all alike.
+        for row, name, _, pipe in ready:
+            pipe.send(name)
+            rounds.setdefault((row, name), []).append(pipe.recv())
+    for pipe in {pipe for *_, pipe in ready}:
+        pipe.send(None)
+    for *_, process in running:
+        process.join()
+    results = {}
+    for row, name, cold, _ in ready:
+        times, errors = zip(*rounds[row, name], strict=True)
+        results.setdefault(row, {})[name] = Result(statistics.median(times), max(errors), cold)
+    return results

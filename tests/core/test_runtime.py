@@ -1,0 +1,132 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stretto
+from stretto.runtime import engine
+from tests.harness import DEVICE, TF32, Fn, assert_same, sample
+
+
+def model_function(x):
+    return (x * 2 + 1).tanh() - x.mean(0)
+
+
+@pytest.fixture(scope="module")
+def fast():
+    return stretto.compile(Fn(model_function), (sample(4, 6),), shapes=["0..64,6"])
+
+
+@pytest.fixture(scope="module")
+def network():
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64), nn.LayerNorm(64)).to(DEVICE).eval()
+    return model.requires_grad_(False), stretto.compile(model, shapes=["1..512@8,64"])
+
+
+def test_a_later_call_leaves_earlier_outputs_alone(fast):
+    inputs = [sample(4, 6).to(DEVICE) for _ in range(5)]
+    assert_same([fast(x) for x in inputs], [model_function(x) for x in inputs])
+
+
+def test_strided_misaligned_and_empty_inputs(fast):
+    base = sample(200).to(DEVICE)
+    views = [base[1:25].view(4, 6), base[:30].view(6, 5).T, base[3:75:2].view(6, 6), base[:6].expand(7, 6), base[:0].view(0, 6)]
+    for x in views * 3:  # Launched, captured and replayed.
+        assert_same(fast(x), model_function(x))
+
+
+def test_results_come_back_as_the_inputs_came(fast):
+    x = sample(3, 6)
+    assert fast(x).device.type == "cpu"
+    assert fast(x.to(DEVICE)).device.type == DEVICE.type
+    frozen = x.numpy().copy()
+    frozen.flags.writeable = False
+    for array in (x.numpy(), x.numpy()[::-1].copy()[::-1], frozen, x.numpy().astype(">f4"), np.asfortranarray(x)):
+        assert_same(torch.from_numpy(fast(array)), model_function(x))
+
+
+def test_any_autograd_mode(fast):
+    x = sample(9, 6).to(DEVICE)
+    for _ in range(3):
+        with torch.inference_mode():
+            assert_same(fast(x.clone()), model_function(x))
+    result = fast(x.clone().requires_grad_())
+    assert not result.requires_grad
+    assert_same(result, model_function(x))
+
+
+def test_threads_at_mixed_shapes(network):
+    model, fast = network
+
+    def work(seed):
+        stream = torch.cuda.Stream() if DEVICE.type == "cuda" and seed % 2 else None
+        with torch.cuda.stream(stream):
+            for index in range(40):
+                x = torch.randn(1 + (seed + index) % 5 * 100, 64, device=DEVICE)
+                assert_same(fast(x), model(x), TF32)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
+
+
+@pytest.mark.gpu
+def test_engines_run_on_the_callers_stream(network):
+    model, fast = network
+    stream, x = torch.cuda.Stream(), torch.zeros(7, 64, device="cuda")
+    for _ in range(4):
+        source = torch.randn_like(x)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # Work on any other stream would read `x` too early.
+            result = fast(x.copy_(source))
+        stream.synchronize()
+        assert_same(result, model(source), TF32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_a_repeated_shape_is_one_graph_launch(cuda_graphs):
+    x = sample(4, 6).cuda()
+    fast = stretto.compile(Fn(model_function), (x,), cuda_graphs=cuda_graphs)
+    fast(x)
+    with torch.profiler.profile() as profile:
+        assert_same(fast(x), model_function(x))
+    assert sum("GraphLaunch" in event.name for event in profile.events()) == cuda_graphs
+
+
+@pytest.mark.gpu
+def test_the_graphs_kept_are_bounded(monkeypatch):
+    monkeypatch.setattr(engine, "MAX_REPLAYS", 2)
+    fast = stretto.compile(Fn(lambda x: x + 1), shapes=["1..64,262144"])
+    held = []
+    for size in range(30, 20, -1):
+        for _ in range(20):
+            x = torch.randn(size, 262144, device="cuda")
+            assert torch.equal(fast(x), x + 1)
+        held.append(torch.cuda.memory_allocated())
+    assert max(held[2:]) <= held[1]
+
+
+@pytest.mark.gpu
+def test_a_call_inside_the_callers_own_graph(network):
+    model, fast = network
+    x, graph = torch.randn(11, 64, device="cuda"), torch.cuda.CUDAGraph()
+    fast(x)
+    with torch.cuda.graph(graph):
+        result = fast(x)
+    x.normal_()
+    graph.replay()
+    assert_same(result, model(x), TF32)
+
+
+@pytest.mark.gpu
+def test_a_thread_that_has_never_used_cuda(fast):
+    x, results = sample(13, 6), []
+    for _ in range(4):
+        thread = threading.Thread(target=lambda: results.append(fast(x)))
+        thread.start()
+        thread.join()
+    assert_same(results, [model_function(x)] * 4)
