@@ -1,0 +1,170 @@
+"""Turns a MODEL on the command line into a model, and --shape into `shapes`."""
+
+import inspect
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stretto.cli.console import import_users, users_fault
+from stretto.errors import StrettoError, summarize
+from stretto.frontends import paddle
+from stretto.frontends.torch.source import prepare
+
+BATCH = "batch=1..8@1"
+MAX_TOKENS = 512
+
+_FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[^\W\d][\w.]*)")
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Any
+    """What `stretto.compile` takes."""
+    spec: str
+    """How to name it again from any folder."""
+    stem: str
+    args: Any = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    shapes: dict[str, str] = field(default_factory=dict)
+    """The usual ranges for its kind."""
+
+    def input_names(self) -> list[str]:
+        if paddle.is_paddle(self.source) and isinstance(self.source, torch.nn.Module):
+            return list(self.source.inputs)  # type: ignore[arg-type]
+        if isinstance(self.source, Path):
+            with warnings.catch_warnings(action="ignore"):
+                return [spec.name for spec in prepare(self.source, (), None, None, None).signature.inputs]
+        forward = getattr(self.source, "forward", None)
+        return list(inspect.signature(forward).parameters) if forward else []
+
+
+def is_code(spec: str) -> bool:
+    return not spec.startswith(("timm:", "hf:")) and not os.path.exists(spec) and bool(_FACTORY.fullmatch(spec))
+
+
+def load(spec: str) -> Model:
+    spec = spec.strip()
+    hub, _, name = spec.partition(":")
+    if hub in ("timm", "hf") and not os.path.exists(spec):
+        return _from_hub(hub, name.strip())
+    if is_code(spec):
+        return _from_factory(spec)
+    path = Path(spec).expanduser().absolute()
+    if spec and paddle.is_paddle(path):
+        generic = path.is_file() and path.stem in ("inference", "model")
+        return Model(
+            paddle.from_paddle(path), str(path), path.resolve().parent.name if generic else path.resolve().stem
+        )
+    if not path.is_file():
+        raise StrettoError(
+            f"There is no model '{spec}'. "
+            "Give a .pt2 file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
+        )
+    return Model(path, str(path), path.stem)
+
+
+def _from_hub(hub: str, name: str) -> Model:
+    package = "timm" if hub == "timm" else "transformers"
+    try:
+        library = import_module(package)
+    except ImportError as error:
+        raise StrettoError(
+            f"{hub}: models need {package} ({summarize(error)}). Run `pip install {package}`."
+        ) from error
+    if hub == "hf" and os.path.isdir(folder := os.path.expanduser(name)):
+        name = os.path.abspath(folder)
+    try:
+        module, shapes = (_timm if hub == "timm" else _transformers)(library, name)
+    except Exception as error:
+        raise StrettoError(
+            f"{package} cannot load '{name}' ({summarize(error)}). Check the name, and that its hub can be reached."
+        ) from error
+    return Model(module.eval(), f"{hub}:{name}", re.split("[/:]", name)[-1], shapes=shapes)
+
+
+def _timm(timm: Any, name: str) -> tuple[Any, dict[str, str]]:
+    model = timm.create_model(name.removeprefix("timm/"), pretrained=True)
+    return model, {"x": ",".join([BATCH, *map(str, model.pretrained_cfg["input_size"])])}
+
+
+def _transformers(transformers: Any, name: str) -> tuple[Any, dict[str, str]]:
+    """The class that the checkpoint was saved from, so that its head is kept and no weight is random."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    model = kind.from_pretrained(name, config=config)
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        return model, {"pixel_values": f"{BATCH},{getattr(config, 'num_channels', 3)},{sides[0]},{sides[1]}"}
+    if model.main_input_name != "input_ids":
+        return model, {}
+    most = min(getattr(config, "max_position_embeddings", None) or MAX_TOKENS, MAX_TOKENS)
+    tokens = f"1..{most}@{min(most, 128)}"
+    shapes = {"input_ids": f"{BATCH},tokens={tokens}", "attention_mask": "batch,tokens"}
+    if getattr(config, "type_vocab_size", 0) > 1:
+        shapes["token_type_ids"] = "batch,tokens"
+    if getattr(config, "is_encoder_decoder", False):
+        shapes["decoder_input_ids"] = f"batch,{tokens}"
+    return model, shapes
+
+
+def _from_factory(spec: str) -> Model:
+    """A factory gives a model, `(model, args)` or `(model, args, kwargs)`. A model itself will also do."""
+    where, _, name = spec.rpartition(":")
+    if where.endswith(".py"):
+        file = Path(where).expanduser().absolute()
+        if not file.is_file():
+            raise StrettoError(f"There is no file '{where}'. Give its path, then ':' and the factory's name.")
+        sys.path.insert(0, str(file.parent))
+        where, spec = file.stem, f"{file}:{name}"
+    module = import_users(where)
+    try:
+        made = reduce(getattr, name.split("."), module)
+        if callable(made) and not isinstance(made, torch.nn.Module) and not paddle.is_paddle(made):
+            made = made()
+    except Exception as error:
+        raise StrettoError(
+            f"'{spec}' gives no model: {users_fault(error)}. Name a function that takes no arguments and returns one."
+        ) from error
+    model, *examples = made if isinstance(made, tuple) and 1 <= len(made) <= 3 else (made,)
+    if len(examples) == 1 and isinstance(examples[0], Mapping):
+        examples.insert(0, ())
+    if isinstance(model, torch.nn.Module) and not isinstance(model, torch.fx.GraphModule):
+        model.eval()
+    return Model(model, spec, name.rpartition(".")[2], *examples)
+
+
+def parse_shapes(words: Sequence[str], model: Model) -> dict[str, str] | list[str]:
+    """`x=1..8,3` gives input x its sizes if the model has an input x. If not, x names the first size."""
+    if len(words) == 1 and words[0].lstrip().startswith("{"):
+        try:
+            return dict(json.loads(words[0]))
+        except ValueError as error:
+            raise StrettoError(f"`shapes` is not JSON ({error}). Write it as INPUT=SIZES for each input.") from error
+    names = model.input_names()
+    named: dict[str, str] = {}
+    in_order = []
+    for word in words:
+        name, equals, rest = (part.strip() for part in word.partition("="))
+        if not equals or "," in name or not (name in names or "=" in rest.partition(",")[0]):
+            in_order.append(word)
+        elif named.setdefault(name, rest) != rest:
+            raise StrettoError(f"`shapes` is given twice for input '{name}'. Keep one.")
+    if named and in_order:
+        raise StrettoError(
+            f"`shapes` '{in_order[0]}' begins with none of the model's inputs, {names}. "
+            "Name an input in all or in none."
+        )
+    return named or in_order

@@ -1,0 +1,111 @@
+"""`stretto bench`, and the time of each layer for `stretto inspect --profile`."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich.progress import track
+
+from stretto.cli import arrays, models
+from stretto.cli.commands import load
+from stretto.cli.console import Output, table
+from stretto.compiled import CompiledModule
+from stretto.errors import StrettoError
+from stretto.ir import sizes
+from stretto.ir.sizes import Point, evaluate_shape
+from stretto.runtime.executor import EngineCall, Executor
+from stretto.runtime.program import EngineStep
+from stretto.serving.ports import as_call
+from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
+from stretto.trt.profile import layer_times
+from stretto.verification import samples
+from stretto.verification.source import runnable
+
+WARM_UP_CALLS = 10
+PROFILE_RUNS = 20
+
+
+def need_gpu(what: str) -> None:
+    if not torch.cuda.is_available():
+        raise StrettoError(f"{what} times engines on a GPU, and there is no usable one. `stretto doctor` says why.")
+
+
+def _latency(call: Callable[[], object], count: int) -> dict[str, float]:
+    """Milliseconds from a call until the GPU has finished it."""
+    times = []
+    for _ in range(WARM_UP_CALLS + count):
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    median, p90, p99 = np.percentile(times[WARM_UP_CALLS:], [50, 90, 99]).tolist()
+    return {"median_ms": median, "p90_ms": p90, "p99_ms": p99}
+
+
+def bench_model(
+    out: Output, file: Path, inputs: Sequence[str], count: int, against: str | None, allow_ops: Sequence[str]
+) -> None:
+    need_gpu("`stretto bench`")
+    fast = load(out, file, allow_ops)
+    signature = fast._program.signature
+    source = against and runnable(models.load(against).source, signature).module.to(fast._device)
+    if inputs:
+        calls = {"given": arrays.read_call(out, signature, inputs)}
+    else:
+        calls = {label: samples.sample(signature, point) for label, point in samples.points(fast._program).items()}
+    rows = []
+    quiet = not out.stderr.is_terminal
+    for label, leaves in track(calls.items(), "Timing", console=out.stderr, transient=True, disable=quiet):
+        args, kwargs = as_call(signature, samples.copied(leaves, fast._device))
+        row = {"label": label, "inputs": samples.describe_call(signature, leaves)}
+        with torch.no_grad():
+            times = _latency(partial(fast, *args, **kwargs), count)
+            if isinstance(source, torch.nn.Module):
+                times["pytorch_median_ms"] = _latency(partial(source, *args, **kwargs), count)["median_ms"]
+        rows.append(row | times)
+    gpu, headings = torch.cuda.get_device_name(fast._device), ["Shapes", "Inputs", "Median", "p90", "p99"]
+    shown = ([f"{cell:.3f} ms" if isinstance(cell, float) else cell for cell in row.values()] for row in rows)
+    out.result(
+        {"gpu": gpu, "tensorrt": fast.report.tensorrt, "calls": count, "results": rows},
+        f"{gpu}; {fast.report.tensorrt}; {count} calls at each shape",
+        table(headings + ["PyTorch median"] * bool(against), shown),
+    )
+
+
+def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[str, float]]:
+    """For each engine that a call runs, the median milliseconds of each of its layers."""
+    program, device = fast._program, fast._device
+    point = program.signature.bind(leaves)
+    variant = next((v for v in program.variants if sizes.evaluate(v.condition, point)), None)
+    if variant is None:
+        raise StrettoError(f"The model cannot run at {point}. Give inputs of other sizes.")
+    found: dict[EngineStep, dict[str, float]] = {}
+
+    def start(step: EngineStep) -> EngineCall:
+        def call(inputs: Sequence[torch.Tensor], at: Point, key: object) -> list[torch.Tensor]:
+            reads, writes = (
+                [torch.empty(evaluate_shape(t.shape, at), dtype=getattr(torch, t.dtype), device=device) for t in side]
+                for side in (step.graph.inputs, step.graph.outputs)
+            )
+            for buffer, tensor in zip(reads, inputs, strict=True):
+                buffer.copy_(tensor)
+            plan = LoadedPlan(step.plan, program.tensorrt)
+            context = Context(plan, specialize=True)
+            needed = context.set_shapes([tuple(buffer.shape) for buffer in reads])
+            scratch = torch.empty(max(needed, ALIGNMENT), dtype=torch.uint8, device=device)
+            sources, targets = ([x.data_ptr() or scratch.data_ptr() for x in side] for side in (reads, writes))
+            buffers = sources, targets, (scratch.data_ptr(), scratch.numel())
+            times = layer_times(plan, context, buffers, torch.cuda.current_stream(device).cuda_stream, PROFILE_RUNS)
+            torch.cuda.synchronize(device)
+            found[step] = {name: statistics.median(runs) for name, runs in times.items()}
+            return writes
+
+        return call
+
+    Executor(variant, fast._state, device, start)(samples.copied(leaves, device), point, None)
+    return found

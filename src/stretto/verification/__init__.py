@@ -1,0 +1,195 @@
+"""`stretto.verify`."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stretto.archive.format import Saved
+from stretto.archive.walk import instances
+from stretto.compiled import CompiledModule
+from stretto.compiler.options import Options
+from stretto.errors import StrettoError, summarize
+from stretto.frontends.torch.capture import capture
+from stretto.frontends.torch.source import Source
+from stretto.ir import sizes
+from stretto.passes.schedule import optimize
+from stretto.runtime.program import EngineStep
+from stretto.runtime.runner import from_numpy
+from stretto.runtime.signature import Signature, dtype_name
+from stretto.runtime.tree import Tree
+from stretto.serving.ports import as_call
+from stretto.verification import probe, samples
+from stretto.verification.compare import default_tolerance, difference
+from stretto.verification.locate import explain, first_divergence
+from stretto.verification.result import Comparison, MismatchError, Verification
+from stretto.verification.source import runnable
+
+__all__ = ["verify"]
+
+_CPU = torch.device("cpu")
+
+
+def verify(
+    fast: CompiledModule, model: Any, calls: Iterable[Any] | None = None, *, tolerance: float | None = None
+) -> Verification:
+    """Compare a compiled model with its source. Neither is changed.
+
+    Args:
+        fast: What `stretto.compile` or `stretto.load` returned.
+        model: The source, in any form that `stretto.compile` takes, or a function that gives the right results.
+        calls: Each a tensor, a tuple of arguments, a dict of keyword arguments, or `(args, kwargs)`.
+            By default, made-up inputs at the smallest, tuned and largest shapes.
+        tolerance: The largest error allowed. By default it follows from the precision.
+
+    Raises:
+        StrettoError: If they differ. It names the first op that diverges, and its `result` has the details.
+    """
+    if not isinstance(fast, CompiledModule):
+        raise StrettoError(f"`fast` is a {type(fast).__name__}. Pass the compiled model first, then its source.")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise StrettoError(f"`tolerance` is {tolerance}. Give a relative error, such as 0.01.")
+    program, on_gpu = fast._program, fast._device.type == "cuda"
+    source = runnable(model, program.signature)
+    if tolerance is None:
+        graphs = [step.graph for step in instances(program, EngineStep)]
+        dtypes = {str(t.dtype) for graph in graphs for t in (*graph.inputs, *graph.outputs)}
+        dtypes |= {str(t.dtype) for graph in graphs for layer in graph.layers for t in layer.outputs}
+        dtypes |= {dtype_name(spec.dtype) for spec in program.signature.inputs if spec.dtype}
+        tolerance = default_tolerance(program.report.precision, dtypes, on_gpu)
+    compared, failing = [], None
+    with torch.no_grad():
+        for label, leaves in _calls(fast, calls):
+            compared.append(_compare(fast, source, label, leaves, tolerance))
+            failing = leaves if failing is None and compared[-1].problem else failing
+        if not compared:
+            raise StrettoError("`calls` is empty. Give at least one, or leave it out to have them made up.")
+        ran_on = torch.cuda.get_device_name(fast._device) if on_gpu else "the reference evaluator"
+        result = Verification(compared, tolerance, ran_on)
+        if failing is not None:
+            raise MismatchError(_located(result, fast, source, failing))
+    return result
+
+
+def _calls(fast: CompiledModule, calls: Any) -> Iterator[tuple[str, list[Any]]]:
+    signature = fast._program.signature
+    if calls is None:
+        for label, point in samples.points(fast._program).items():
+            yield label, samples.sample(signature, point)
+        return
+    if isinstance(calls, torch.Tensor | np.ndarray | Mapping):
+        calls = [calls]
+    for index, call in enumerate(calls):
+        yield f"call {index}", _flatten(signature, call)
+
+
+def _flatten(signature: Signature, call: Any) -> list[Any]:
+    """A dict or a tuple may also be one argument, so take the first reading that fits the model."""
+    readings: list[tuple[Any, Any]] = [((call,), {})]
+    if isinstance(call, Mapping):
+        readings.insert(0, ((), call))
+    elif isinstance(call, tuple | list):
+        readings.insert(0, (call, {}))
+        if len(call) == 2 and isinstance(call[0], tuple | list) and isinstance(call[1], Mapping):
+            readings.insert(0, (call[0], call[1]))
+    errors = []
+    for args, kwargs in readings:
+        try:
+            leaves = [from_numpy(x) if isinstance(x, np.ndarray) else x for x in signature.flatten(tuple(args), kwargs)]
+            signature.bind(leaves)
+            return leaves
+        except StrettoError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+@contextmanager
+def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """Start both models from the source's buffers, and leave both as they were. Gives those buffers."""
+    held = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    theirs = {name: held[name] for name, ours in fast._state.items() if name in held and held[name].shape == ours.shape}
+    saved = [(tensor, tensor.clone()) for tensor in (*fast._state.values(), *theirs.values())]
+    try:
+        for name, tensor in theirs.items():
+            fast._state[name].copy_(tensor)
+        with torch.random.fork_rng([fast._device] if fast._device.type == "cuda" else []):
+            yield theirs
+    finally:
+        for tensor, before in saved:
+            tensor.copy_(before)
+        for name, tensor in theirs.items():  # The model may have put a new tensor in the buffer's place.
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, tensor)
+
+
+def _compare(fast: CompiledModule, source: Source, label: str, leaves: list[Any], tolerance: float) -> Comparison:
+    signature = source.signature
+    inputs = samples.describe_call(signature, leaves)
+    ours, theirs = samples.copied(leaves, fast._device), samples.copied(leaves, source.device)
+    with _same_state(fast, source.module) as buffers:
+        torch.manual_seed(0)
+        try:
+            expected = _named(source.call(theirs))
+        except Exception as error:
+            advice = "Pass `calls` with inputs that it accepts."
+            raise StrettoError(f"The source itself fails on ({inputs}): {summarize(error)}. {advice}") from error
+        torch.manual_seed(0)
+        args, kwargs = as_call(signature, ours)
+        actual = _named(fast(*args, **kwargs))
+        if len(actual) != len(expected):
+            return Comparison(label, inputs, math.inf, f"it returns {list(actual)}, not {list(expected)}")
+        if actual.keys() != expected.keys():  # A loaded model may return plain containers for the source's own.
+            actual = dict(zip(expected, actual.values(), strict=True))
+        after = dict(itertools.chain(source.module.named_parameters(), source.module.named_buffers()))
+        pairs = [(name, actual[name], expected[name]) for name in expected]
+        pairs += [(f"input '{s.name}'", *pair) for s, *pair in zip(signature.inputs, ours, theirs, strict=True)]
+        pairs += [(f"buffer '{name}'", fast._state[name], after[name]) for name in buffers]
+        found = [difference(*pair, tolerance) for pair in pairs]
+    floats = [x for x in expected.values() if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
+    if floats and all(x.isnan().all() for x in floats):
+        raise StrettoError(f"The source gives only NaN on ({inputs}), which proves nothing. Pass `calls` that suit it.")
+    return Comparison(label, inputs, *max(found, key=lambda pair: (pair[0], pair[1]), default=(0.0, "")))
+
+
+def _named(result: Any) -> dict[str, Any]:
+    leaves: list[Any] = []
+    names = Tree.of(result, leaves).names("result")
+    return {name: from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in zip(names, leaves, strict=True)}
+
+
+def _located(result: Verification, fast: CompiledModule, source: Source, leaves: Sequence[Any]) -> Verification:
+    """`result`, with the op at fault or else what is known instead."""
+    program = fast._program
+    point = program.signature.bind(leaves)
+    variant = next(variant for variant in program.variants if sizes.evaluate(variant.condition, point))
+    if not Saved(program).portable:
+        return replace(result, note="To find the op at fault, compile again, or save with `portable=True`.")
+    try:
+        options = fast._get_recipe().options
+    except StrettoError:  # Another version of Stretto saved it.
+        options = Options(program.report.precision)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            paths = capture(source).paths
+        traced = next((path.graph for path in paths if sizes.evaluate(path.condition, point)), paths[0].graph)
+        graph = optimize(options.forced(traced), None, lambda node: False)
+        expected = probe.run_graph(graph, samples.copied(leaves, _CPU), point)
+    except Exception as error:
+        return replace(result, note=f"No op can be named, as the source cannot be run op by op ({summarize(error)}).")
+    counts = {node.origin.name: {expected[var].numel() for var in node.outputs} for node in graph.nodes}
+    with _same_state(fast, source.module):
+        ours = samples.copied(leaves, fast._device)
+        seen = probe.run_variant(program, variant, fast._state, fast._device, ours, point, counts)
+    if found := first_divergence(graph, expected, seen, result.tolerance):
+        return replace(result, culprit=explain(found, graph, expected, options))
+    return replace(
+        result,
+        note="Taken one by one, the ops agree with a trace of the source. So either the source does something that "
+        "tracing does not see, or TensorRT goes wrong where it fuses ops: leave parts out with `in_pytorch`.",
+    )

@@ -1,0 +1,109 @@
+"""Records the values inside a run: of a traced graph in PyTorch, and of a compiled model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stretto.aten.graph import AtenGraph, Var, map_leaves, run_op
+from stretto.errors import BuildError
+from stretto.ir import sizes
+from stretto.ir.graph import Graph, Tensor
+from stretto.ir.sizes import Expr, Point, Symbol
+from stretto.runtime.engine import Engine
+from stretto.runtime.executor import EngineCall, Executor, reference_engine
+from stretto.runtime.program import EngineStep, Program, TorchStep, Variant
+from stretto.runtime.store import plan_for
+
+Seen = defaultdict[Any, list[torch.Tensor]]
+"""Tensors by the name of the node whose layers made them, or by the op if PyTorch ran it."""
+
+_CPU = torch.device("cpu")
+
+
+def run_graph(graph: AtenGraph, leaves: Sequence[Any], point: Point) -> dict[Var, torch.Tensor]:
+    """Every tensor that the graph computes, on the CPU."""
+    values = {var: leaf for var, leaf in zip(graph.inputs, leaves, strict=True) if var} | graph.state
+    known = dict(point)
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Var):
+            return values[leaf] if leaf.data is None else leaf.data.cpu()
+        return sizes.evaluate(leaf, known) if isinstance(leaf, Expr) else leaf
+
+    for node in graph.nodes:
+        op = torch.ops.aten.reshape.default if node.op is torch.ops.aten.view.default else node.op
+        for result, value in zip(node.results, run_op(op, map_leaves(resolve, node.args), _CPU), strict=True):
+            if isinstance(result, Var):
+                values[result] = value
+            measured = zip(result.shape, value.shape, strict=True) if isinstance(result, Var) else [(result, value)]
+            known |= {size.name: actual for size, actual in measured if isinstance(size, Symbol)}
+    return values
+
+
+def _handed_on(graph: Graph, wanted: Callable[[str, Tensor], bool]) -> list[tuple[str, Tensor]]:
+    """The tensors that one node's layers make for another's. Each node's results are among them."""
+    origins = {tensor: layer.origin for layer in graph.layers if layer.inputs for tensor in layer.outputs}
+    leaving = [t for layer in graph.layers for t in layer.inputs if origins.get(t, layer.origin) != layer.origin]
+    return [
+        (origins[t], t) for t in dict.fromkeys([*leaving, *graph.outputs]) if t in origins and wanted(origins[t], t)
+    ]
+
+
+class _Watched(Executor):
+    seen: Seen
+
+    def _run_in_pytorch(self, step: TorchStep, *rest: Any) -> list[Any]:  # type: ignore[override]
+        results = super()._run_in_pytorch(step, *rest)
+        self.seen[step.op] += [x.to(_CPU, copy=True) for x in results if isinstance(x, torch.Tensor)]
+        return results
+
+
+def run_variant(
+    program: Program,
+    variant: Variant,
+    state: dict[str, torch.Tensor],
+    device: torch.device,
+    leaves: list[Any],
+    point: Point,
+    counts: dict[str, set[int]],
+) -> Seen:
+    """Run with the inner results exposed. `counts` has the number of elements in each node's results.
+
+    On a GPU that takes a new build of each engine, in which TensorRT may fuse fewer layers.
+    """
+    seen: Seen = defaultdict(list)
+
+    def load(step: EngineStep) -> EngineCall:
+        def call(inputs: Sequence[torch.Tensor], at: Point, key: object) -> list[torch.Tensor]:
+            def wanted(origin: str, tensor: Tensor) -> bool:
+                return math.prod(sizes.evaluate_shape(tensor.shape, at)) in counts.get(origin, ())
+
+            inner = _handed_on(step.graph, wanted)
+            outputs = (*step.graph.outputs, *(t for _, t in inner if t not in step.graph.outputs))
+            opened = replace(step, graph=replace(step.graph, outputs=outputs))
+            results = _engine(opened, program.tensorrt, device)(inputs, at, key)
+            values = dict(zip(outputs, results, strict=True))
+            for origin, tensor in inner:
+                seen[origin].append(values[tensor].to(_CPU, copy=True))
+            return results[: len(step.graph.outputs)]
+
+        return call
+
+    executor = _Watched(variant, {name: value.clone() for name, value in state.items()}, device, load)
+    executor.seen = seen
+    executor(leaves, dict(point), None)
+    return seen
+
+
+def _engine(step: EngineStep, tensorrt: str, device: torch.device) -> EngineCall:
+    if device.type == "cuda":
+        try:
+            return Engine(replace(step, plan=plan_for(step.graph, tensorrt, None)), tensorrt, device, False, None)
+        except BuildError:  # The evaluator still shows any fault that is not TensorRT's own.
+            pass
+    evaluate = reference_engine(step)
+    return lambda inputs, point, key: [x.to(device) for x in evaluate([x.cpu() for x in inputs], point, key)]

@@ -1,0 +1,56 @@
+"""Brings the source of a compiled model, in any form, to a module that takes the same calls."""
+
+import itertools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from stretto.compiled import CompiledModule
+from stretto.errors import StrettoError
+from stretto.frontends import paddle
+from stretto.frontends.torch.source import Source, prepare
+from stretto.runtime.signature import Signature
+from stretto.serving.ports import by_position
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def runnable(model: Any, signature: Signature) -> Source:
+    if isinstance(model, CompiledModule):
+        raise StrettoError("The source is a compiled model too. Pass the model that it was compiled from.")
+    if paddle.is_paddle(model):
+        module = _from_paddle(model)
+    elif isinstance(model, str | os.PathLike | ExportedProgram):
+        with warnings.catch_warnings(action="ignore"):  # They are about ranges, which `signature` has settled.
+            module = prepare(model if isinstance(model, ExportedProgram) else Path(model), (), None, None, None).module
+    elif callable(model):
+        module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    else:
+        raise StrettoError(f"The source is a {type(model).__name__}. Pass the model, its path, or a function.")
+    weights = itertools.chain(module.parameters(), module.buffers())
+    device = next((weight.device for weight in weights), torch.device("cpu"))
+    return Source(module, signature, by_position(signature), device)
+
+
+def _from_paddle(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return paddle.from_paddle(model)
+
+    def run_in_paddle(*args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+        import paddle as framework  # noqa: PLC0415 (it is installed, since the layer exists)
+
+        given = [framework.to_tensor(x.numpy()) for x in (*args, *kwargs.values())]
+        results = framework.utils.flatten(model(*given))
+        return [torch.as_tensor(x.numpy()) for x in results]
+
+    return _Function(run_in_paddle)
