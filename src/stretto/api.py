@@ -11,6 +11,7 @@ from stretto.compiled import CompiledModule
 from stretto.compiler.options import Options, names_of
 from stretto.compiler.pipeline import build_program, trace_model
 from stretto.compiler.weights import Recipe
+from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.source import prepare
 
@@ -32,7 +33,7 @@ def compile(  # noqa: A001
     """Compile a model to TensorRT engines. The model itself is not changed.
 
     Args:
-        model: A module, an exported program, or the path of a `.pt2` file.
+        model: A module, an exported program, or the path of a `.pt2` file or of a Paddle model.
         args: Example positional arguments. With `shapes` they may be left out.
         kwargs: Example keyword arguments.
         dynamic_shapes: The sizes that vary, as `torch.export.export` takes them.
@@ -47,9 +48,9 @@ def compile(  # noqa: A001
     Raises:
         StrettoError: With the cause and what to do about it.
     """
-    options = Options(precision, fallback, names_of(in_pytorch), names_of(in_fp32))
+    options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
     store = open_cache(cache)
-    source = prepare(model, args, kwargs, dynamic_shapes, shapes)
+    source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
     captured = trace_model(source)
     program = build_program(source.signature, captured, options, store)
     recipe = Recipe.of(source, captured, options)

@@ -16,7 +16,7 @@ from stretto.archive.codec import Encoded, decode, encode
 from stretto.archive.format import File, Saved
 from stretto.archive.ops import ANY_OP
 from stretto.archive.rebuild import start
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, summarize
 from stretto.runtime.program import Program
 from stretto.runtime.report import Report
 from stretto.runtime.runner import Runner
@@ -167,7 +167,12 @@ def load(
         store=store,
     )
     with torch.cuda.device(gpu or -1):  # Engines are built for the current GPU; -1 leaves that as it is.
-        return start(saved, store, run)
+        try:
+            return start(saved, store, run)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise StrettoError(
+                f"Cannot load the model: its parts do not fit together ({summarize(error)}). Compile and save it again."
+            ) from error
 
 
 def _gpu(device: Any) -> torch.device | None:

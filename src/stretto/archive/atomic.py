@@ -21,6 +21,8 @@ def replacing(path: str | os.PathLike[str], *, private: bool = False, durable: b
     A `private` file is its owner's alone. Any other is written through a link and keeps the permissions
     of the file that it replaces, as with `open`. A `durable` one also survives a power cut.
     """
+    if "\0" in os.fspath(path):
+        raise StrettoError(f"Cannot write {os.fspath(path)!r}: a path cannot hold a null character.")
     try:
         target = Path(path) if private else Path(os.path.realpath(os.path.expanduser(path)))
         before = None if private or not target.exists() else target.stat()

@@ -20,6 +20,7 @@ import torch
 
 from stretto import compat, ir
 from stretto.archive.ops import find_op
+from stretto.aten import graph
 from stretto.errors import StrettoError
 from stretto.ir.layers import Constant
 from stretto.ir.sizes import FUNCTIONS, Call
@@ -29,6 +30,7 @@ from stretto.runtime.tree import Tree
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 _MODULES = ("aten.graph", "runtime.program", "runtime.report", "runtime.signature", "runtime.tree")
+_CONTROL = {op.name(): op for op in vars(graph).values() if isinstance(op, compat.HigherOrderOperator)}
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
 
 
@@ -122,6 +124,8 @@ class _Encoder:
                 return {"$": "device", "name": str(value)}
             case compat.OpOverload():
                 return {"$": "op", "name": str(value)}
+            case compat.HigherOrderOperator() if value.name() in _CONTROL:
+                return {"$": "control", "name": value.name()}
             case StandIn():
                 return {"$": "class", "module": value.module, "name": value.name, "fields": list(value.fields)}
             case type():
@@ -151,6 +155,7 @@ class _Decoder:
             "torch": lambda name: _torch_constants()[name],
             "device": lambda name: torch.device(name),
             "op": lambda name: find_op(name, allowed),
+            "control": lambda name: _CONTROL[name],
             "class": StandIn,
         }
 
@@ -171,7 +176,7 @@ class _Decoder:
                 f"it holds a {tag!r:.80} with {list(fields)!r:.200}, which this version of Stretto does not know. "
                 "Upgrade Stretto, or compile the model again."
             )
-        if cls is Tree and fields.get("kind", "leaf") != "leaf":
+        if cls is Tree and isinstance(fields.get("cls"), StandIn):
             fields["cls"] = find_class(fields["cls"], fields["kind"], fields["keys"])
         return _checked(cls(**fields))
 

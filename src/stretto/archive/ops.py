@@ -10,7 +10,7 @@ from stretto.errors import StrettoError
 
 ANY_OP = "*"
 _TORCHVISION = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
-_ALLOWED = tuple(f"torchvision.{name}" for name in _TORCHVISION)
+_ALLOWED = ("stretto", *(f"torchvision.{name}" for name in _TORCHVISION))
 
 _PLAIN_TYPES = {"Tensor", "int", "float", "complex", "number", "bool", "Device", "Generator"}
 # Text that only picks among fixed behaviours. Any other may be a file's name, as in `aten.from_file`.
@@ -43,6 +43,8 @@ def only_computes(op: compat.OpOverload) -> bool:
 def find_op(name: str, allowed: Collection[str]) -> compat.OpOverload:
     """The op called `name`, as in "aten.add.Tensor". `allowed` adds ops or namespaces to the allow-list."""
     namespace, packet, overload = name.split(".")
+    if namespace == "stretto":
+        import stretto.runtime.nms  # noqa: F401, PLC0415 (registering it is slow, and few files need it)
     op = getattr(getattr(getattr(torch.ops, namespace, None), packet, None), overload, None)
     registered = isinstance(op, compat.OpOverload)
     named = ANY_OP in allowed or any(f"{name}.".startswith(f"{prefix}.") for prefix in (*_ALLOWED, *allowed))

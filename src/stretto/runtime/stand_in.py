@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.compat import pytree
+from stretto.runtime.objects import build_object
 
 
 class Record(dict[Any, Any]):
@@ -45,15 +46,19 @@ class Row(tuple[Any, ...]):
         return dict(zip(self._fields, self, strict=True))
 
 
+class _Plain:
+    """Takes any attributes."""
+
+
 pytree.register_pytree_node(
     Record, lambda record: (list(record.values()), list(record)), lambda v, keys: Record(zip(keys, v, strict=True))
 )
 pytree.register_pytree_node(Row, lambda row: (list(row), row._fields), Row.of)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StandIn:
-    """A class that is known only by name."""
+    """A class that is known only by name. It equals the class itself, once that is imported."""
 
     module: str
     name: str
@@ -63,17 +68,32 @@ class StandIn:
     def __name__(self) -> str:
         return self.name.rpartition(".")[2]
 
-    def build(self, kind: str, keys: Sequence[Any], children: list[Any]) -> Any:
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, StandIn):
+            return (self.module, self.name) == (other.module, other.name)
+        return isinstance(other, type) and (self.module, self.name) == (other.__module__, other.__qualname__)
+
+    def __hash__(self) -> int:
+        return hash((self.module, self.name))
+
+    def imported(self) -> "type | StandIn":
+        """The class itself if it is there. No import is triggered, not even a lazy one."""
+        found: Any = sys.modules.get(self.module)
+        for name in self.name.split("."):
+            found = getattr(found, "__dict__", {}).get(name)
+        return found if isinstance(found, type) else self
+
+    def build(self, kind: str, keys: Sequence[Any], children: list[Any], context: Any) -> Any:
+        if kind == "object":
+            return Record(vars(build_object(_Plain, tuple(keys), children, context)))
         if kind in ("fields", "mapping"):
             return Record(zip(keys, children, strict=True))
         return Row.of(children, self.fields if len(self.fields) == len(children) and kind != "registered" else ())
 
 
 def find_class(wanted: StandIn, kind: str, keys: Sequence[Any]) -> Any:
-    """The class itself if it is imported and is such a container. No import is triggered, not even a lazy one."""
-    found: Any = sys.modules.get(wanted.module)
-    for name in wanted.name.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
+    """The class itself if it is imported and is such a container, so that a file cannot have just any called."""
+    found = wanted.imported()
     if not isinstance(found, type):
         return wanted
     if kind == "sequence":
@@ -84,6 +104,15 @@ def find_class(wanted: StandIn, kind: str, keys: Sequence[Any]) -> Any:
         fields = dataclasses.fields(found) if dataclasses.is_dataclass(found) else ()
         required = {f.name for f in fields if f.init and f.default is f.default_factory is dataclasses.MISSING}
         fits = bool(fields) and required <= set(keys) <= {field.name for field in fields}
+    elif kind == "object":  # It is filled in without being called, and must not act when it is dropped.
+        fits = bool(found.__dictoffset__) and not hasattr(found, "__del__")
     else:
         fits = issubclass(found, Mapping) if kind == "mapping" else found in pytree.SUPPORTED_NODES
     return found if fits else wanted
+
+
+def with_classes(context: Any) -> Any:
+    """What a container holds apart from its children, which may include classes."""
+    if type(context) in (tuple, list):
+        return type(context)(map(with_classes, context))
+    return context.imported() if isinstance(context, StandIn) else context

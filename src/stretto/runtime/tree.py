@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from stretto.compat import pytree
 from stretto.errors import StrettoError
-from stretto.runtime.stand_in import Row, StandIn
+from stretto.runtime.objects import build_object, open_object
+from stretto.runtime.stand_in import Row, StandIn, find_class, with_classes
 
-Kind = Literal["leaf", "sequence", "named", "mapping", "fields", "registered"]
+Kind = Literal["leaf", "sequence", "named", "mapping", "fields", "registered", "object", "effects"]
 
 
 def _open(value: Any) -> tuple[Kind, tuple[Any, ...], list[Any], Any]:
@@ -27,6 +28,8 @@ def _open(value: Any) -> tuple[Kind, tuple[Any, ...], list[Any], Any]:
     if cls in pytree.SUPPORTED_NODES:
         children, context = pytree.SUPPORTED_NODES[cls].flatten_fn(value)
         return "registered", tuple(range(len(children))), list(children), context
+    if opened := open_object(value):
+        return "object", *opened
     return "leaf", (), [], None
 
 
@@ -48,7 +51,7 @@ class Tree:
         return cls(kind, type(value), keys, tuple(cls.of(child, leaves) for child in children), context)
 
     def _child_name(self, name: str, key: Any) -> str:
-        return f"{name}.{key}" if self.kind == "fields" else f"{name}[{key!r}]"
+        return f"{name}.{key}" if self.kind in ("fields", "object") else f"{name}[{key!r}]"
 
     def names(self, name: str) -> Iterator[str]:
         """How one would write each leaf of a value called `name`."""
@@ -77,18 +80,23 @@ class Tree:
         if self.kind == "leaf":
             return next(leaves)
         children = [child.build(leaves) for child in self.children]
-        if isinstance(self.cls, StandIn):
-            return self.cls.build(self.kind, self.keys, children)
+        if self.kind == "effects":  # The result under None, and by name each argument that the call refills.
+            return dict(zip(self.keys, children, strict=True))
+        cls = find_class(self.cls, self.kind, self.keys) if isinstance(self.cls, StandIn) else self.cls
+        if isinstance(cls, StandIn):
+            return cls.build(self.kind, self.keys, children, self.context)
+        if self.kind == "object":
+            return build_object(cls, self.keys, children, with_classes(self.context))
         if self.kind == "sequence":
-            return self.cls(children)
+            return cls(children)
         if self.kind == "named":
-            return self.cls(*children)
+            return cls(*children)
         if self.kind == "registered":
-            return pytree.SUPPORTED_NODES[self.cls].unflatten_fn(children, self.context)
+            return pytree.SUPPORTED_NODES[cls].unflatten_fn(children, with_classes(self.context))
         entries = dict(zip(self.keys, children, strict=True))
         if self.kind == "fields":
-            return self.cls(**entries)
-        return self.cls(None, entries) if hasattr(self.cls, "default_factory") else self.cls(entries)
+            return cls(**entries)
+        return cls(None, entries) if hasattr(cls, "default_factory") else cls(entries)
 
 
 LEAF = Tree()

@@ -1,8 +1,11 @@
 """Finds TensorRT, and holds every difference between its flavours and releases."""
 
 import importlib
+import importlib.metadata
 import importlib.util
+import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,17 +15,37 @@ from stretto.ir.dtypes import DType
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 _DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT16: "HALF", DType.BFLOAT16: "BF16"}
+OLDEST = {RTX: (1, 4), CLASSIC: (10, 14)}
+"""Classic TensorRT has had an attention layer since 10.14."""
 
 
 def installed(module: str) -> bool:
-    return module in (RTX, CLASSIC) and importlib.util.find_spec(module) is not None
+    spec = importlib.util.find_spec(module) if module in OLDEST else None
+    return spec is not None and spec.origin is not None  # Type stubs, or any folder of that name, have no origin.
+
+
+def _too_old(module: str, version: str) -> bool:
+    return tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < OLDEST[module]
+
+
+def _known_too_old(module: str) -> bool:
+    """Judged without importing it, so that the two flavours never share a process."""
+    for package in (module, f"{module}_cu13", f"{module}_cu12"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return _too_old(module, importlib.metadata.version(package))
+    return False
 
 
 def choose(gpu: bool) -> str:
     """The module to use. Classic TensorRT comes first, but cannot even build without a GPU."""
-    for name in (CLASSIC, RTX) if gpu else (RTX,):
-        if installed(name):
-            return name
+    found = [name for name in ((CLASSIC, RTX) if gpu else (RTX,)) if installed(name)]
+    if found:
+        return found[-1] if len(found) > 1 and _known_too_old(CLASSIC) else found[0]
+    if installed(CLASSIC):
+        raise StrettoError(
+            "Classic TensorRT needs a GPU, and PyTorch finds no usable one. "
+            "Run `stretto doctor` to see why, or `pip install tensorrt-rtx` to build without one."
+        )
     raise StrettoError(
         "TensorRT is not installed. Run `pip install tensorrt-rtx`, which needs no GPU to build, "
         "or `pip install 'stretto[classic]'` for a data-centre GPU such as Hopper."
@@ -59,13 +82,21 @@ class Library:
         return getattr(getattr(self.api, enum), name.upper())
 
     def new_network(self, builder: Any) -> Any:
+        """Classic 10 needs the flag. Classic 11 and TensorRT-RTX ignore it, and its number varies."""
         return builder.create_network(1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def new_config(self, builder: Any) -> Any:
         config = builder.create_builder_config()
         if self.rtx:  # Capturing a CUDA graph ourselves needs this.
             config.set_flag(self.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            if capability() == (7, 5):
+                self.target_turing(config)
         return config
+
+    def target_turing(self, config: Any) -> None:
+        """TensorRT-RTX's default targets begin at Ampere."""
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(self.api.ComputeCapability.SM75, 0)
 
     def new_kernel_cache(self, engine: Any) -> Any:
         """Where TensorRT-RTX keeps the kernels that it compiles on the GPU."""
@@ -88,14 +119,30 @@ class Library:
 
 
 @cache
+def capability() -> tuple[int, ...] | None:
+    """The compute capability of the first visible GPU, which is the one that a build process uses."""
+    from cuda.bindings import driver  # noqa: PLC0415 (only a build needs it)
+
+    with suppress(RuntimeError):  # There is no driver.
+        if not driver.cuInit(0)[0]:
+            names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
+            device = driver.cuDeviceGet(0)[1]
+            return tuple(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[name], device)[1] for name in names)
+    return None
+
+
+@cache
 def load(module: str) -> Library:
+    package = module.replace("_", "-")
     try:
         api = importlib.import_module(module)
     except (ImportError, OSError) as error:
-        package = module.replace("_", "-")
         raise StrettoError(
             f"TensorRT does not load ({summarize(error)}). Run `pip install --force-reinstall {package}`."
         ) from error
+    if _too_old(module, api.__version__):
+        oldest = ".".join(map(str, OLDEST[module]))
+        raise StrettoError(f"{package} {api.__version__} is too old. Run `pip install '{package}>={oldest}'`.")
     errors = Errors()
 
     class Logger(api.ILogger):  # type: ignore[name-defined,misc]

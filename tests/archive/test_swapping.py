@@ -1,0 +1,141 @@
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import stretto
+from stretto import StrettoError
+from tests.archive.editing import edited
+from tests.archive.models import Everything, call, flat
+from tests.harness import TF32, assert_same
+
+
+class Tied(nn.Module):
+    """Weights that are tied, folded, left to PyTorch and unused, and tensors that no checkpoint holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head, self.unused = nn.Embedding(6, 4), nn.Linear(4, 6), nn.Linear(1, 1)
+        self.head.weight = self.embed.weight
+        self.conv, self.norm, self.gate = nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.PReLU(4)
+        self.norm.running_mean.normal_()
+        self.gate.weight.data.normal_()
+        self.register_buffer("offset", torch.arange(4.0), persistent=False)
+        self.scale = torch.full((4,), 0.5)
+        self.eval()
+
+    def forward(self, ids):
+        x = (self.embed(ids) + self.offset) * self.scale
+        return self.head(self.gate(self.norm(self.conv(x.mT))).mT)
+
+
+IDS = torch.tensor([[0, 5, 2], [1, 3, 4]])
+
+
+def compiled(model):
+    return stretto.compile(model, IDS, shapes=["1..4,3"], in_pytorch="gate")
+
+
+def assert_like(fast, model):
+    for ids in (IDS, IDS[:1]):
+        assert_same(fast(ids), model(ids).detach(), TF32)
+
+
+@pytest.fixture(scope="module")
+def original():
+    return compiled(model := Tied()), model
+
+
+@pytest.fixture
+def fast(original, monkeypatch):
+    monkeypatch.delattr(torch.export, "export")
+    return copy.deepcopy(original[0])
+
+
+@pytest.mark.oldest
+def test_every_form_of_weights(fast, original, tmp_path):
+    assert_like(fast, original[1])
+    models = [Tied() for _ in range(4)]
+    safetensors.torch.save_model(models[2], tmp_path / "tuned.safetensors")  # Keeps one name of a tied weight.
+    torch.save(models[3].state_dict(), tmp_path / "tuned.pt")
+    arrays = {name: x.double().numpy() if x.ndim else x.numpy() for name, x in models[1].state_dict().items()}
+    del arrays["embed.weight"], arrays["unused.bias"]
+    forms = [models[0], arrays, tmp_path / "tuned.safetensors", str(tmp_path / "tuned.pt")]
+    for model, weights in zip(models, forms, strict=True):
+        fast.swap_weights(weights)
+        assert_like(fast, model)
+    assert_like(*original)
+
+
+def test_wrong_weights_are_refused_and_change_nothing(fast, original, tmp_path):
+    state = Tied().state_dict()
+    for weights, problem in [
+        ({"head.bias": state["head.bias"]}, "lack"),
+        (state | {"head.lora_A": torch.ones(1)}, "no weights called 'head.lora_A'"),
+        (state | {"head.weight": torch.ones(6, 4)}, "one tensor"),
+        (state | {"head.bias": torch.ones(7)}, r"'head.bias' is torch.float32\[7\]"),
+        (state | {"head.bias": torch.ones(6, dtype=torch.int8)}, "int8"),
+        (state | {"head.bias": torch.ones(6, device="meta")}, "without data"),
+        (tmp_path / "absent.safetensors", "does not load"),
+        ([1], "list"),
+    ]:
+        with pytest.raises(StrettoError, match=problem):
+            fast.swap_weights(weights)
+    assert_like(fast, original[1])
+
+
+def test_the_model_is_neither_followed_nor_kept_alive():
+    model, tuned = Tied(), Tied()
+    fast, expected = compiled(model), copy.deepcopy(model)
+    for tensor in (*model.parameters(), model.offset, model.scale):
+        tensor.data.zero_()
+    assert_like(fast, expected)
+    fast.swap_weights(tuned.state_dict())
+    expected = copy.deepcopy(tuned)
+    storages = [weakref.ref(p.data.zero_().untyped_storage()) for m in (model, tuned) for p in m.parameters()]
+    assert_like(fast, expected)
+    del model, tuned, tensor
+    gc.collect()
+    assert not any(storage() is not None for storage in storages)
+
+
+def test_a_loaded_model_takes_new_weights_and_saves_them(fast):
+    fast.save(file := io.BytesIO())
+    loaded = stretto.load(file)
+    loaded.swap_weights(tuned := Tied())
+    loaded.save(again := io.BytesIO())
+    assert_like(stretto.load(again), tuned)
+    with pytest.raises(StrettoError, match="another version"):
+        stretto.load(io.BytesIO(edited(file.getvalue(), stretto="0.0.1"))).swap_weights(tuned)
+
+
+def test_a_buffer_that_calls_update_goes_on_unless_it_is_given(saved):
+    fast, model, arguments = stretto.load(saved), Everything(), call(2)
+    assert_same(flat(fast(*arguments)), flat(model(*arguments)))
+    model.linear.bias.data += 1
+    fast.swap_weights({name: x for name, x in model.state_dict().items() if name != "calls"})
+    assert_same(flat(fast(*arguments)), flat(model(*arguments)))
+    model.calls.fill_(10)
+    fast.swap_weights(model)
+    assert_same(flat(fast(*arguments)), flat(model(*arguments)))
+
+
+def test_a_transformer_in_fp16_takes_a_merged_adapter_after_saving():
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
+    )
+    model, ids = transformers.BertForMaskedLM(config).eval(), torch.randint(50, (2, 8))
+    stretto.compile(model, ids, precision="fp16").save(file := io.BytesIO())
+    fast, before = stretto.load(file), model(ids).logits.detach()
+    model.bert.encoder.layer[0].output.dense.weight.data += torch.randn(16, 2) @ torch.randn(2, 32)
+    fast.swap_weights(model)
+    result, after = fast(input_ids=ids), model(ids)
+    assert type(result) is type(after) and (after.logits - before).abs().max() > 0.05
+    assert_same(result.logits, after.logits.detach(), 4e-3)

@@ -1,0 +1,130 @@
+"""Choosing a TensorRT, and holding `stretto.trt` to the API of classic TensorRT's type stubs.
+
+The stubs say that a call exists and takes such arguments, and nothing of what it does.
+"""
+
+import ast
+import importlib.metadata
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stretto.trt
+from stretto.trt import library
+
+SOURCES = {path: ast.parse(path.read_text()) for path in Path(stretto.trt.__file__).parent.rglob("*.py")}
+AFTER_THE_STUBS = {"add_attention", "AttentionNormalizationOp", "decomposable", "mask"}
+"""Classic TensorRT 10.14 added these, and the stubs are of 10.13."""
+
+
+def nodes(kind, skip=""):
+    return [
+        node for path, tree in SOURCES.items() if path.name != skip for node in ast.walk(tree) if type(node) is kind
+    ]
+
+
+@pytest.fixture(scope="module")
+def classic():
+    """The members of each class: for a method its overloads, and for anything else an empty list."""
+    try:
+        files = importlib.metadata.files("tensorrt-stubs")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("run `pip install --no-deps tensorrt-stubs`")
+    text = next(file for file in files if file.name == "tensorrt.pyi").read_text()
+    # A few of the generated signatures are not Python.
+    tree = ast.parse(re.sub(r"(= None, \w+: \w+)\)", r"\1 = None)", text).replace(", in: ", ", in_: "))
+    classes = {node.name: {} for node in tree.body if isinstance(node, ast.ClassDef)}
+    for node in (node for node in tree.body if isinstance(node, ast.ClassDef)):
+        for member in node.body:
+            if isinstance(member, ast.FunctionDef):
+                classes[node.name].setdefault(member.name, []).append(member.args)
+            elif isinstance(member, ast.AnnAssign):
+                classes[node.name].setdefault(member.target.id, [])
+    return classes
+
+
+@pytest.fixture(scope="module")
+def installed():
+    api = library.load(library.choose(False)).api
+    return {name: set(dir(cls)) - set(dir(object)) for name, cls in vars(api).items() if inspect.isclass(cls)}
+
+
+def test_outside_the_library_module_only_names_that_classic_has_are_used(classic, installed):
+    used = {node.attr for node in nodes(ast.Attribute, skip="library.py")}
+    used |= {node.value for node in nodes(ast.Constant, skip="library.py") if node.value in installed}
+    ours = {node.name for node in nodes(ast.FunctionDef)} | {"causal", "function"}  # Also fields of our layers.
+    tensorrts = used & {*installed, *(name for members in installed.values() for name in members)}
+    assert len(tensorrts) > 60
+    assert tensorrts - {*classic, *(name for members in classic.values() for name in members)} <= AFTER_THE_STUBS | ours
+
+
+def test_each_call_fits_an_overload_in_classic(classic):
+    methods = {}
+    for cls in ("INetworkDefinition", "IExecutionContext", "ICudaEngine", "Builder", "ILoop", "IIfConditional"):
+        for name, overloads in classic[cls].items():
+            methods.setdefault(name, []).extend(overloads)
+    ours = {node.name for node in nodes(ast.FunctionDef)}
+    calls = [
+        call for call in nodes(ast.Call) if methods.get(name := getattr(call.func, "attr", "")) and name not in ours
+    ]
+    assert len(calls) > 30
+    for call in calls:
+        count = 1 + len(call.args) + len(call.keywords)
+        if not any(isinstance(argument, ast.Starred) for argument in call.args):
+            fits = (len(o.args) - len(o.defaults) <= count <= len(o.args) for o in methods[call.func.attr])
+            assert any(fits), ast.unparse(call)
+
+
+def test_classic_has_each_enum_member_that_can_be_asked_for(classic, installed):
+    lookups = [call for call in nodes(ast.Call, skip="library.py") if getattr(call.func, "attr", "") == "member"]
+    enums = {call.args[0].value for call in lookups} - AFTER_THE_STUBS
+    assert len(enums) > 8
+    for enum in enums:
+        assert {name for name in installed[enum] if name.isupper()} <= {*classic[enum], "NONE"}, enum
+
+
+@pytest.mark.oldest
+def test_an_engine_can_be_built_for_turing():
+    script = """
+from stretto.ir import layers
+from stretto.ir.dtypes import DType
+from stretto.ir.graph import Graph, Layer, Tensor
+from stretto.trt import library, worker
+
+rtx = library.load(library.RTX)
+library.capability = lambda: (7, 5)
+builder = rtx.api.Builder(rtx.logger)
+assert rtx.new_config(builder).get_compute_capability(0) == rtx.api.ComputeCapability.SM75
+layer = Layer.of(layers.Unary("exp"), [Tensor(DType.FLOAT32, (4,))], "exp")
+assert worker.build(rtx, builder, Graph(layer.inputs, (layer,), layer.outputs)).nbytes
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.mark.gpu
+def test_the_capability_is_the_gpus():
+    import torch
+
+    assert library.capability() == torch.cuda.get_device_capability(0)
+
+
+@pytest.mark.parametrize(
+    ("file", "version", "chosen"),
+    [("__init__.py", "10.14.1.48", library.CLASSIC), ("__init__.py", "11.0.0", library.CLASSIC),
+     ("__init__.py", "10.9.0.34", library.RTX), ("__init__.pyi", "10.14.0", library.RTX)],
+)  # fmt: skip
+def test_classic_is_chosen_if_it_is_really_there_and_new_enough(tmp_path, monkeypatch, file, version, chosen):
+    if library.installed(library.CLASSIC):
+        pytest.skip("classic TensorRT is installed")
+    # Only the traces of an installation: choosing imports nothing.
+    (tmp_path / "tensorrt").mkdir()
+    (tmp_path / "tensorrt" / file).write_text("raise AssertionError")
+    (tmp_path / f"tensorrt-{version}.dist-info").mkdir()
+    (tmp_path / f"tensorrt-{version}.dist-info" / "METADATA").write_text(f"Name: tensorrt\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (library.choose(True), library.choose(False)) == (chosen, library.RTX)
