@@ -143,3 +143,21 @@ def test_a_mask_beside_other_indices_falls_back_with_the_reason():
     assert "mask" in fallback.reason
     with pytest.raises(stretto.StrettoError, match="mask"):
         stretto.compile(model, call, fallback=False)
+
+
+def test_embeddings_with_a_limit_on_their_norm():
+    def f(table, i):
+        return F.embedding(i, table, max_norm=1.5), F.embedding_bag(i, table, max_norm=1.0, norm_type=1.0)
+
+    check(f, (sample(6, 4), torch.tensor([[0, 2, 2], [5, 0, 1]])))
+
+
+def test_histograms():
+    check(lambda x: (x.histc(7), x.histc(4, -1, 1), (x * 0).histc(3)), sample(40), sample(1), shapes=["1..40"])
+
+
+def test_adding_bools():
+    def f(x, i):
+        return [x.index_add(0, i, ~x, alpha=alpha) for alpha in (False, True)]
+
+    check(f, (sample(5, 5, dtype=torch.bool), torch.tensor([0, 0, 3, 4, 3])))

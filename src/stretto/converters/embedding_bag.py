@@ -1,15 +1,18 @@
-"""Sums, means and maxima over bags of embeddings."""
+"""Sums, means and maxima over bags of embeddings, and limits on their norms."""
 
+import math
 from typing import Any
 
 import torch
 
 from stretto.aten.graph import Var
 from stretto.builder import grouping, ordering
-from stretto.builder.elementwise import maximum, minimum, where
-from stretto.builder.layout import gather, iota
-from stretto.builder.value import Value, equal
+from stretto.builder.elementwise import maximum, minimum, reduce, where
+from stretto.builder.layout import gather, iota, scatter_elements
+from stretto.builder.value import Value, binary, equal
+from stretto.converters.indexing import from_front
 from stretto.converters.registry import aten, converts
+from stretto.errors import Unsupported
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -51,3 +54,17 @@ def padded_embedding_bag(table: Value, *args: Any, out: tuple[Var, ...]) -> list
     *others, padding = args
     arguments = [*others, -1 if padding is None else padding % table.shape[0]]
     return embedding_bag(table, *arguments, out=out)
+
+
+@converts(aten.embedding_renorm.default)
+def embedding_renorm(table: Value, indices: Value, limit: float, power: float) -> Value:
+    if power <= 0:
+        raise Unsupported(f"it takes a norm of order {power}")
+    places = from_front(indices.reshape(-1), table.shape[0])
+    rows = gather(table, 0, places).widened()
+    if power == math.inf:
+        norms = reduce("max", abs(rows), 1, keep=True)
+    else:
+        norms = binary("pow", reduce("sum", binary("pow", abs(rows), power), 1, keep=True), 1 / power)
+    limited = where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+    return scatter_elements(table, 0, places.unsqueeze(1), limited.to(table.dtype))

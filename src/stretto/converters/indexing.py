@@ -7,7 +7,7 @@ import torch
 
 from stretto.aten.graph import Var
 from stretto.builder import layout
-from stretto.builder.elementwise import where
+from stretto.builder.elementwise import remainder, where
 from stretto.builder.value import Value
 from stretto.converters.registry import aten, converts
 from stretto.errors import Unsupported
@@ -48,7 +48,7 @@ def take_along_dim(x: Value, indices: Value, dim: int | None, *, out: Var) -> Va
         return take(x, indices).reshape(*out.shape)
     size = x.shape[dim]
     x = layout.expand(x, replaced(out.shape, x.axis(dim), size))
-    return layout.gather_elements(x, dim, layout.expand(from_front(indices, size), out.shape))
+    return layout.gather_elements(x, dim, layout.expand(remainder(indices, size), out.shape))
 
 
 @dataclass(frozen=True)

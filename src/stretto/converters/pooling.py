@@ -141,8 +141,8 @@ def max_pool_with_indices(
 
 def _adaptive(size: Size, count: Size) -> Windows:
     """`count` windows that cover an axis. They overlap, and differ in length, when it does not divide."""
-    index = iota(count).unsqueeze(1)
-    positions = binary("floor_div", index * size, count) + iota((size + count - 1) // count + 1)
+    index, parts = iota(count).unsqueeze(1), sizes.maximum(count, 1)
+    positions = binary("floor_div", index * size, parts) + iota((size + parts - 1) // parts + 1)
     return positions, positions * count < (index + 1) * size
 
 

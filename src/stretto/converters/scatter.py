@@ -9,7 +9,7 @@ import torch
 
 from stretto.aten.graph import Var
 from stretto.builder import grouping, layout, windows
-from stretto.builder.elementwise import maximum, where
+from stretto.builder.elementwise import maximum, reduce, where
 from stretto.builder.layout import along, expand, full, iota, narrow, pad, scatter_elements
 from stretto.builder.value import Operand, Value, as_value, binary, emit, equal
 from stretto.converters.indexing import Selection, from_front
@@ -88,6 +88,8 @@ def index_copy(
 
 @converts(aten.index_add.default)
 def index_add(x: Value, dim: int, indices: Value, source: Value, alpha: Operand) -> Value:
+    if alpha == 0 and not x.dtype.is_floating_point:  # TensorRT-RTX 1.4 fails to fold this for bools.
+        return x
     return index_copy(x, dim, indices, source if alpha == 1 else source * as_value(alpha, x.dtype), "sum")
 
 
@@ -188,3 +190,18 @@ def max_unpool(x: Value, indices: Value, size: list[Size], *, out: Var) -> Value
     planes, pooled = math.prod(x.shape[: -len(size)]), math.prod(x.shape[-len(size) :])
     empty = full((planes, math.prod(size)), 0, x.dtype)
     return scatter_elements(empty, 1, indices.reshape(planes, pooled), x.reshape(planes, pooled)).reshape(*out.shape)
+
+
+@converts(aten.histc.default)
+def histc(x: Value, bins: int, lowest: float, highest: float) -> Value:
+    if x.dtype != torch.float32:
+        raise Unsupported(f"PyTorch's kernels disagree on how to round the bins of {x.dtype}")
+    x = x.reshape(-1)
+    if x.numel == 0:
+        return full((bins,), 0, x.dtype)
+    low, high = as_value(lowest, x.dtype), as_value(highest, x.dtype)
+    if lowest == highest:
+        low, high = reduce("min", x, 0), reduce("max", x, 0)
+        low, high = where(low < high, low, low - 1), where(low < high, high, high + 1)
+    places = windows.clamped(((x - low) * bins / (high - low)).to(torch.int32), bins)
+    return grouping.grouped("sum", ((x >= low) & (x <= high)).to(torch.int32), 0, places, bins)
