@@ -130,7 +130,7 @@ MISTAKES = [
     ("compile no_such_module:net", "does not import"),
     (f"compile {MODELS}:absent", "no attribute 'absent'"),
     (f"compile {MODELS}:broken", "KeyError: 'weights' ("),
-    ("compile os:getcwd", "There is no file"),
+    ("compile builtins:int", "Pass an `nn.Module`"),
     (f"compile {MODELS}:pair", "--shape"),
     (f"compile {MODELS}:pair -s ids=2,3 -s y=2,4", "none of the model's inputs"),
     (f"compile {MODELS}:loud -s 8..1,3", "--shape for input 'input', dimension 0"),

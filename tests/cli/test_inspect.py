@@ -49,6 +49,15 @@ def test_names_stay_text():
     assert not {"b", "i", "script"} & {tag for tag, _ in page.tags}
 
 
+def test_a_branch_that_the_host_runs():
+    model = Fn(lambda x: torch.cond(x.sum() > 0, lambda x: x.cos().sin(), lambda x: x + 1, (x,)) * 2)
+    fast = stretto.compile(model, (torch.ones(3),), in_pytorch="aten.sin")
+    fast.save("branch.stretto")
+    steps = as_json("inspect", "branch.stretto", "--html", "page.html")["paths"][0]["steps"]
+    assert [step["title"] for step in steps if step["kind"] == "pytorch"] == ["Branch", "aten.sin.default"]
+    assert sorted(step["engine"] for step in steps if "engine" in step) == list(range(len(fast.report.engines)))
+
+
 def test_a_file_without_layers(pair):
     stretto.load(pair).save("small.stretto", portable=False)
     assert "not portable" in stretto_("inspect", "small.stretto", "--html", "page.html").stdout

@@ -86,6 +86,19 @@ def test_a_fault_at_one_size_only():
     assert result.culprit.op == "aten.add.Tensor"
 
 
+def test_faults_around_a_branch_and_after_a_size_that_data_decides():
+    def net(inner, last):
+        def forward(x):
+            y = torch.cond(x.abs().sum() > 0, lambda x: x * inner, lambda x: x + 1, (x,))
+            return y[y > 0].cumsum(0) + last
+
+        return Fn(forward)
+
+    fast, calls = stretto.compile(net(2, 1), shapes=["16"]), [torch.randn(16)]
+    assert mismatch(fast, net(3, 1), calls).culprit.op == "cond"
+    assert mismatch(fast, net(2, 9), calls).culprit.op == "aten.add.Tensor"
+
+
 def test_each_path_is_tried():
     model = Fn(lambda x: x * 2 if x.shape[0] % 4 == 3 else x + 1)
     result = stretto.verify(stretto.compile(model, shapes=["1..8@4"]), model)

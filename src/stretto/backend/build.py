@@ -129,7 +129,7 @@ def compile_range(
         warnings.filterwarnings("ignore", "The model fails at some sizes")
         source = prepare(model, tuple(args[index] for index in passed), None, _dims(graph, passed, ranges), None)
         captured = trace_model(source)
-    nodes = [node for path in captured.paths for node in path.graph.nodes]
+    nodes = [node for path in captured.paths for node in path.graph.walk()]
 
     def present(option: str) -> tuple[str, ...]:
         """After a graph break, each graph holds only some of the ops that an option names."""

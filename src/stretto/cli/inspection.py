@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,7 @@ import torch
 from stretto.archive import format as saved_file
 from stretto.archive.atomic import replacing
 from stretto.archive.ops import ANY_OP
-from stretto.archive.walk import instances
-from stretto.aten.graph import AtenGraph
+from stretto.aten.graph import AtenGraph, Node, leaves
 from stretto.cli import arrays, page, timing
 from stretto.cli.commands import load
 from stretto.cli.console import Output, table
@@ -21,10 +20,15 @@ from stretto.cli.files import check_writable, traced_graphs
 from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.runtime.program import EngineStep, Program, Slot, TorchStep, Variant
+from stretto.runtime.report import EngineReport
 from stretto.serving.ports import output_names
 from stretto.verification import samples
 
 SLOWEST_SHOWN = 15
+_CONTROL = {
+    "cond": ("Branch", "it picks one of the two parts that follow"),
+    "while": ("Loop", "it repeats the test and the step that follow"),
+}
 
 Times = Mapping[EngineStep, Mapping[str, float]]
 
@@ -45,10 +49,10 @@ def inspect_model(
         fast = load(out, file, allow_ops)
         program, signature = fast._program, fast._program.signature
         given = arrays.read_call(out, signature, inputs) if inputs else None
-        leaves = given or samples.sample(signature, samples.usual_point(program))
+        call = given or samples.sample(signature, samples.usual_point(program))
         with out.working("Timing each layer"):
-            times = timing.profile(fast, leaves)
-        profiled = {"gpu": torch.cuda.get_device_name(fast._device), "inputs": samples.describe_call(signature, leaves)}
+            times = timing.profile(fast, call)
+        profiled = {"gpu": torch.cuda.get_device_name(fast._device), "inputs": samples.describe_call(signature, call)}
     facts = {
         "file": file.name,
         "bytes": file.expanduser().stat().st_size,
@@ -74,51 +78,65 @@ def inspect_model(
 
 def describe(program: Program, graphs: Sequence[AtenGraph], times: Times) -> dict[str, Any]:
     """The report, and for each path through the model its steps in order, with the earlier ones that each reads."""
-    numbers = {step: index for index, step in enumerate(instances(program, EngineStep))}
-    paths = [
-        {
-            "condition": None if sizes.known(variant.condition) else str(variant.condition),
-            "steps": _steps(program, variant, graphs[index] if graphs else None, numbers, times),
-        }
-        for index, variant in enumerate(program.variants)
-    ]
+    unclaimed = dict(enumerate(program.report.engines))
+    paths = []
+    for index, variant in enumerate(program.variants):
+        outline = _Outline(program, graphs[index] if graphs else None, times, unclaimed)
+        start = outline.add("inputs", "Inputs", [], lines=program.report.inputs)
+        ends = outline.follow(variant, dict.fromkeys(range(len(program.signature.inputs)), start))
+        outline.add("outputs", "Outputs", ends, lines=output_names(variant.tree))
+        condition = None if sizes.known(variant.condition) else str(variant.condition)
+        paths.append({"condition": condition, "steps": outline.steps})
     refusals = [{"condition": str(condition), "reason": reason} for condition, reason in program.refusals]
     return {**asdict(program.report), "paths": paths, "refusals": refusals}
 
 
-def _steps(
-    program: Program, variant: Variant, graph: AtenGraph | None, numbers: Mapping[EngineStep, int], times: Times
-) -> list[dict[str, Any]]:
-    nodes = {node.origin.name: node for node in graph.nodes} if graph else {}
-    makers = dict.fromkeys(range(len(program.signature.inputs)), 0)
-    steps: list[dict[str, Any]] = [{"kind": "inputs", "title": "Inputs", "lines": program.report.inputs, "reads": []}]
+class _Outline:
+    def __init__(
+        self, program: Program, graph: AtenGraph | None, times: Times, unclaimed: dict[int, EngineReport]
+    ) -> None:
+        self.program, self.times, self.unclaimed = program, times, unclaimed
+        self.nodes = {node.origin.name: node for node in graph.nodes} if graph else {}
+        self.steps: list[dict[str, Any]] = []
 
-    def reads(slots: Any) -> list[int]:
-        return sorted({makers[slot] for slot in slots if slot in makers})
+    def add(self, kind: str, title: str, reads: Iterable[int], **facts: Any) -> list[int]:
+        self.steps.append({"kind": kind, "title": title, "reads": sorted(set(reads)), **facts})
+        return [len(self.steps) - 1]
 
-    for step in variant.steps:
-        if isinstance(step, EngineStep):
-            origins = dict.fromkeys(layer.origin for layer in step.graph.layers)
-            ops = Counter(str(nodes[name].op) for name in origins if name in nodes)
-            layers = []
-            for name, milliseconds in times.get(step, {}).items():
-                within = [nodes[origin].origin for origin in re.findall(r"(\w+)#\d+", name) if origin in nodes]
-                modules, lines = (list(dict.fromkeys(filter(None, (getattr(o, f) for o in within)))) for f in _PLACES)
-                layers.append({"name": name, "ms": milliseconds, "modules": modules, "sources": lines})
-            made = {"kind": "engine", "title": f"Engine {numbers[step]}", "engine": numbers[step]}
-            made |= {"ops": dict(ops.most_common()), "times": layers, "reads": reads(step.inputs)}
-        else:
-            assert isinstance(step, TorchStep)
-            reasons = dict.fromkeys(f.reason for f in program.report.fallbacks if f.op == str(step.op))
-            made = {"kind": "pytorch", "title": str(step.op), "lines": list(reasons)}
-            made["reads"] = reads(slot.index for slot in instances(step.args, Slot))
-        makers |= {slot: len(steps) for slot in step.outputs if slot is not None}
-        steps.append(made)
-    results = [leaf.index for leaf in (*variant.outputs, *variant.writes.values()) if isinstance(leaf, Slot)]
-    return [
-        *steps,
-        {"kind": "outputs", "title": "Outputs", "lines": output_names(variant.tree), "reads": reads(results)},
-    ]
+    def follow(self, variant: Variant, makers: dict[int, list[int]], nested: bool = False) -> list[int]:
+        """Add the steps. `makers` has those that fill each slot. Returns those that make the results."""
+
+        def reads(slots: Iterable[int | None]) -> list[int]:
+            return [maker for slot in slots if slot is not None for maker in makers.get(slot, ())]
+
+        for step in variant.steps:
+            if isinstance(step, EngineStep):
+                made = self._engine(step, reads(step.inputs), {} if nested else self.nodes)
+            elif isinstance(step, TorchStep):
+                reasons = dict.fromkeys(f.reason for f in self.program.report.fallbacks if f.op == str(step.op))
+                made = self.add("pytorch", str(step.op), reads(_slots(step.args)), lines=list(reasons))
+            else:
+                title, what = _CONTROL[step.kind]
+                start = self.add("pytorch", title, reads(_slots(step.args)), lines=[what])
+                inputs = dict.fromkeys(range(len(step.args) - (step.kind == "cond")), start)
+                made = [end for block in step.blocks for end in self.follow(block, dict(inputs), True)] or start
+            makers |= {slot: made for slot in step.outputs if slot is not None}
+        return reads(_slots((variant.outputs, tuple(variant.writes.values()))))
+
+    def _engine(self, step: EngineStep, reads: list[int], nodes: Mapping[str, Node]) -> list[int]:
+        # The report lists engines in the order of building, which in a branch is not that of running.
+        number = next(n for n, engine in self.unclaimed.items() if engine.plan_bytes == len(step.plan))
+        del self.unclaimed[number]
+        origins = dict.fromkeys(layer.origin for layer in step.graph.layers)
+        ops = Counter(str(nodes[name].op) for name in origins if name in nodes)
+        layers = []
+        for name, milliseconds in self.times.get(step, {}).items():
+            within = [nodes[origin].origin for origin in re.findall(r"(\w+)#\d+", name) if origin in nodes]
+            modules = list(dict.fromkeys(origin.module for origin in within if origin.module))
+            sources = list(dict.fromkeys(origin.source for origin in within if origin.source))
+            layers.append({"name": name, "ms": milliseconds, "modules": modules, "sources": sources})
+        return self.add("engine", f"Engine {number}", reads, engine=number, ops=dict(ops.most_common()), times=layers)
 
 
-_PLACES = ("module", "source")
+def _slots(arguments: Any) -> list[int]:
+    return [leaf.index for leaf in leaves(arguments) if isinstance(leaf, Slot)]

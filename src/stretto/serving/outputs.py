@@ -30,7 +30,7 @@ def output_ports(program: Program, graphs: Sequence[AtenGraph]) -> list[Port]:
     found: dict[str, Port] = {}
     for variant, outputs in zip(program.variants, paths, strict=True):
         ports = {}
-        for index, (name, leaf) in enumerate(zip(output_names(variant.tree), outputs, strict=True)):
+        for index, (name, leaf) in enumerate(zip(output_names(variant.tree), outputs, strict=False)):
             if isinstance(leaf, Var):
                 ports[name] = Port(name, leaf.dtype, leaf.shape, index)
             elif isinstance(leaf, int | float | sizes.Expr):

@@ -19,10 +19,14 @@ def obstacle(program: Program) -> str | None:
         return f"PyTorch runs some of its ops ({ops})"
     if len(program.variants) > 1:
         return "it takes different paths at different sizes, each with an engine of its own"
-    if program.state or variant.writes:
+    if program.state or variant.writes or variant.tree.kind == "effects":
         return "it updates its buffers or inputs in place"
     if len(variant.steps) != 1 or not isinstance(variant.steps[0], EngineStep):
-        return f"it runs in {len(variant.steps)} steps, not in one engine"
+        return "not all of it is in one engine"
+    if any(
+        getattr(leaf, "dtype", None) and leaf.dtype.is_complex for leaf in (*program.signature.inputs, *variant.outputs)
+    ):
+        return "it takes or returns complex numbers"
     if any(isinstance(leaf, Slot) and leaf.index not in variant.steps[0].outputs for leaf in variant.outputs):
         return "it returns an input as it is"
     return None

@@ -35,17 +35,21 @@ def _plain(names: Iterable[str]) -> list[str]:
 
 
 def input_ports(signature: Signature) -> list[Port]:
-    """The tensors, and each dynamic int as an int64 of rank 0. All other arguments are fixed."""
+    """The tensors, and each dynamic int as an int64 of rank 0, in `forward`'s order. The rest are fixed."""
     names = _plain(spec.name for spec in signature.inputs)
-    return [
+    ports = [
         Port(name, spec.dtype or torch.int64, spec.shape, index)
         for index, (name, spec) in enumerate(zip(names, signature.inputs, strict=True))
         if spec.dtype is not None or isinstance(spec.value, Expr)
     ]
+    order = [*signature.positional, *signature.arguments]
+    places = [order.index(name) for name, tree in signature.arguments.items() for _ in tree.names(name)]
+    return sorted(ports, key=lambda port: places[port.index])
 
 
 def output_names(tree: Tree) -> list[str]:
     """A dict's keys or a dataclass's fields, and otherwise `output`, `output.0` and so on."""
+    tree = tree.children[0] if tree.kind == "effects" else tree  # The other leaves go back into arguments.
     return _plain(tree.names("" if tree.kind in ("mapping", "fields") else "output"))
 
 

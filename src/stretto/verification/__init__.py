@@ -131,35 +131,37 @@ def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[
 def _compare(fast: CompiledModule, source: Source, label: str, leaves: list[Any], tolerance: float) -> Comparison:
     signature = source.signature
     inputs = samples.describe_call(signature, leaves)
-    ours, theirs = samples.copied(leaves, fast._device), samples.copied(leaves, source.device)
+    ours, theirs = (as_call(signature, samples.copied(leaves, device)) for device in (fast._device, source.device))
     with _same_state(fast, source.module) as buffers:
         torch.manual_seed(0)
         try:
-            expected = _named(source.call(theirs))
+            expected = _named("result", source.module(*theirs[0], **theirs[1]))
         except Exception as error:
             advice = "Pass `calls` with inputs that it accepts."
             raise StrettoError(f"The source itself fails on ({inputs}): {summarize(error)}. {advice}") from error
         torch.manual_seed(0)
-        args, kwargs = as_call(signature, ours)
-        actual = _named(fast(*args, **kwargs))
+        actual = _named("result", fast(*ours[0], **ours[1]))
+        for named, (args, kwargs) in ((actual, ours), (expected, theirs)):  # A call may change its arguments.
+            for name, value in zip(signature.arguments, (*args, *kwargs.values()), strict=True):
+                named.update(_named(f"argument {name}", value))
         if len(actual) != len(expected):
-            return Comparison(label, inputs, math.inf, f"it returns {list(actual)}, not {list(expected)}")
+            return Comparison(label, inputs, math.inf, f"it gives {list(actual)}, not {list(expected)}")
         if actual.keys() != expected.keys():  # A loaded model may return plain containers for the source's own.
             actual = dict(zip(expected, actual.values(), strict=True))
         after = dict(itertools.chain(source.module.named_parameters(), source.module.named_buffers()))
         pairs = [(name, actual[name], expected[name]) for name in expected]
-        pairs += [(f"input '{s.name}'", *pair) for s, *pair in zip(signature.inputs, ours, theirs, strict=True)]
         pairs += [(f"buffer '{name}'", fast._state[name], after[name]) for name in buffers]
         found = [difference(*pair, tolerance) for pair in pairs]
-    floats = [x for x in expected.values() if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
+    results = [x for name, x in expected.items() if name.startswith("result")]
+    floats = [x for x in results if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
     if floats and all(x.isnan().all() for x in floats):
         raise StrettoError(f"The source gives only NaN on ({inputs}), which proves nothing. Pass `calls` that suit it.")
     return Comparison(label, inputs, *max(found, key=lambda pair: (pair[0], pair[1]), default=(0.0, "")))
 
 
-def _named(result: Any) -> dict[str, Any]:
+def _named(name: str, result: Any) -> dict[str, Any]:
     leaves: list[Any] = []
-    names = Tree.of(result, leaves).names("result")
+    names = Tree.of(result, leaves).names(name)
     return {name: from_numpy(x) if isinstance(x, np.ndarray) else x for name, x in zip(names, leaves, strict=True)}
 
 

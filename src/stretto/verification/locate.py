@@ -40,6 +40,8 @@ def first_divergence(
     for node in graph.nodes:
         for var in node.outputs:
             want = expected[var]
+            if want.is_complex():  # Engines hold these as pairs, so the next real result is judged instead.
+                continue
             made = seen[node.origin.name] + seen[node.op]
             alike = [x.reshape(want.shape) for x in made if _alike(x, want)]
             if alike:
@@ -59,7 +61,7 @@ def first_divergence(
 
 
 def _alike(x: torch.Tensor, want: torch.Tensor) -> bool:
-    return x.numel() == want.numel() and x.is_floating_point() == want.is_floating_point()
+    return x.numel() == want.numel() and not x.is_complex() and x.is_floating_point() == want.is_floating_point()
 
 
 def _peak(x: torch.Tensor) -> float:

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import AtenGraph, Var, map_leaves, run_op
+from stretto.aten.graph import COND, WHILE_LOOP, AtenGraph, Var, map_leaves, run_op
 from stretto.errors import BuildError
 from stretto.ir import sizes
 from stretto.ir.graph import Graph, Tensor
 from stretto.ir.sizes import Expr, Point, Symbol
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import EngineCall, Executor, reference_engine
-from stretto.runtime.program import EngineStep, Program, TorchStep, Variant
+from stretto.runtime.program import ControlStep, EngineStep, Program, TorchStep, Variant
 from stretto.runtime.store import plan_for
 
 Seen = defaultdict[Any, list[torch.Tensor]]
@@ -35,13 +35,28 @@ def run_graph(graph: AtenGraph, leaves: Sequence[Any], point: Point) -> dict[Var
         return sizes.evaluate(leaf, known) if isinstance(leaf, Expr) else leaf
 
     for node in graph.nodes:
+        args = map_leaves(resolve, node.args)
         op = torch.ops.aten.reshape.default if node.op is torch.ops.aten.view.default else node.op
-        for result, value in zip(node.results, run_op(op, map_leaves(resolve, node.args), _CPU), strict=True):
+        results = _run_bodies(node.op, args, known) if node.bodies else run_op(op, args, _CPU)
+        for result, value in zip(node.results, results, strict=True):
             if isinstance(result, Var):
                 values[result] = value
             measured = zip(result.shape, value.shape, strict=True) if isinstance(result, Var) else [(result, value)]
             known |= {size.name: actual for size, actual in measured if isinstance(size, Symbol)}
     return values
+
+
+def _run_bodies(op: Any, args: tuple[Any, ...], point: Point) -> list[Any]:
+    def run(body: AtenGraph, inputs: list[Any]) -> list[Any]:
+        values = run_graph(body, inputs, point)
+        return [values[var] if var.data is None else var.data.cpu() for var in body.outputs]
+
+    if op is COND:
+        return run(args[1] if args[0] else args[2], args[3])
+    test, step, carried, others = args
+    while run(test, [*carried, *others])[0]:
+        carried = run(step, [*carried, *others])
+    return list(carried)
 
 
 def _handed_on(graph: Graph, wanted: Callable[[str, Tensor], bool]) -> list[tuple[str, Tensor]]:
@@ -56,9 +71,14 @@ def _handed_on(graph: Graph, wanted: Callable[[str, Tensor], bool]) -> list[tupl
 class _Watched(Executor):
     seen: Seen
 
+    def _run_blocks(self, step: ControlStep, *rest: Any) -> list[Any]:  # type: ignore[override]
+        return self._note(COND if step.kind == "cond" else WHILE_LOOP, super()._run_blocks(step, *rest))
+
     def _run_in_pytorch(self, step: TorchStep, *rest: Any) -> list[Any]:  # type: ignore[override]
-        results = super()._run_in_pytorch(step, *rest)
-        self.seen[step.op] += [x.to(_CPU, copy=True) for x in results if isinstance(x, torch.Tensor)]
+        return self._note(step.op, super()._run_in_pytorch(step, *rest))
+
+    def _note(self, op: Any, results: list[Any]) -> list[Any]:
+        self.seen[op] += [x.to(_CPU, copy=True) for x in results if isinstance(x, torch.Tensor)]
         return results
 
 
@@ -78,6 +98,9 @@ def run_variant(
     seen: Seen = defaultdict(list)
 
     def load(step: EngineStep) -> EngineCall:
+        if step not in variant.steps:  # It is inside a branch or a loop, which is judged as a whole.
+            return _engine(step, program.tensorrt, device)
+
         def call(inputs: Sequence[torch.Tensor], at: Point, key: object) -> list[torch.Tensor]:
             def wanted(origin: str, tensor: Tensor) -> bool:
                 return math.prod(sizes.evaluate_shape(tensor.shape, at)) in counts.get(origin, ())
