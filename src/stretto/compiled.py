@@ -42,6 +42,7 @@ class CompiledModule(Runner):
         """Use `stretto.compile` or `stretto.load`. A recipe from a file stays encoded, as it needs the compiler."""
         super().__init__(program, **how)
         self._recipe, self._allow_ops, self._how = recipe, allow_ops, how
+        how["device"] = self._device
         self._notes = dict(notes or {})
         self._swapping = threading.Lock()
 
@@ -61,7 +62,7 @@ class CompiledModule(Runner):
             portable: If False, leave out the layers and their copy of the weights. The file is then half
                 the size, but needs a GPU and the TensorRT that built it, and its weights cannot be swapped.
         """
-        saved = Saved(self._current(), self._cuda_graphs, notes=self._notes)
+        saved = Saved(self._current(), self._cuda_graphs, notes=self._notes, specialize=self._how.get("adapt", True))
         saved_file.write(file, replace(saved, trace=self._trace()) if portable else saved.without_layers())
 
     def swap_weights(self, weights: "Weights") -> None:
@@ -77,20 +78,29 @@ class CompiledModule(Runner):
         recipe, given = self._get_recipe(), read_weights(weights)
         buffers = recipe.buffers(given)
         program = build_program(self._program.signature, recipe.fill(given), recipe.options, self._store)
-        fresh = Runner(program, **self._how | {"device": self._device})
+        fresh = Runner(program, **self._how)
         parts = {name: part for name, part in vars(fresh).items() if name not in {*_MODULES_OWN, "_warned", "_turn"}}
-        with self._swapping, self._turn:
+        with self._turn, self._swapping:
+            self._wait()  # The old engines must outlive their work.
             for name, buffer in fresh._state.items():
                 buffer.copy_(buffers.get(name, self._state[name]))
+            if fresh._lane and self._lane:
+                fresh._lane.pinned += self._lane.pinned  # The caller's own CUDA graphs go on with the old weights.
+                torch.cuda.synchronize(self._device)
             vars(self).update(parts)
 
     def _bind(self, *args: Any, **kwargs: Any) -> Any:
         with self._swapping:  # Or an engine from before a swap could be remembered after it.
             return super()._bind(*args, **kwargs)
 
+    def _wait(self) -> None:
+        if self._lane:
+            self._lane.drain()
+
     def _current(self) -> Program:
         """The program, with its buffers as calls have left them."""
         with self._turn:
+            self._wait()
             return replace(self._program, state={name: x.to("cpu", copy=True) for name, x in self._state.items()})
 
     def _get_recipe(self) -> "Recipe":
@@ -117,8 +127,9 @@ class CompiledModule(Runner):
 
     def __copy__(self) -> "CompiledModule":
         """A model with buffers and engines of its own. What never changes is shared."""
-        how = self._how | {"device": self._device}
-        return CompiledModule(self._current(), recipe=self._recipe, allow_ops=self._allow_ops, notes=self._notes, **how)
+        return CompiledModule(
+            self._current(), recipe=self._recipe, allow_ops=self._allow_ops, notes=self._notes, **self._how
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         return self.__copy__()
@@ -139,6 +150,7 @@ def load(
     device: torch.device | str | int | None = None,
     allow_ops: Any = (),
     cuda_graphs: bool | None = None,
+    specialize: bool | None = None,
     cache: CacheOption = True,
 ) -> CompiledModule:
     """Load a model that `save` wrote. A plan is native code: load only files that you trust.
@@ -148,6 +160,7 @@ def load(
         device: The GPU to run on. By default, the current one.
         allow_ops: Ops of your own that the file may call, such as "mylib.warp", or whole namespaces.
         cuda_graphs: As for `compile`. By default, what the model was compiled with.
+        specialize: If False, build no static engines for sizes that turn out hot. By default, as compiled.
         cache: As for `compile`. It keeps compiled kernels, and engines that had to be built again.
 
     Raises:
@@ -164,6 +177,7 @@ def load(
         notes=saved.notes,
         device=gpu,
         cuda_graphs=saved.cuda_graphs if cuda_graphs is None else cuda_graphs,
+        adapt=saved.portable and (saved.specialize if specialize is None else specialize),
         store=store,
     )
     with torch.cuda.device(gpu or -1):  # Engines are built for the current GPU; -1 leaves that as it is.

@@ -1,7 +1,9 @@
 import copy
 import gc
 import io
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -12,7 +14,7 @@ import stretto
 from stretto import StrettoError
 from tests.archive.editing import edited
 from tests.archive.models import Everything, call, flat
-from tests.harness import TF32, assert_same
+from tests.harness import DEVICE, TF32, assert_same
 
 
 class Tied(nn.Module):
@@ -112,6 +114,35 @@ def test_a_loaded_model_takes_new_weights_and_saves_them(fast):
     assert_like(stretto.load(again), tuned)
     with pytest.raises(StrettoError, match="another version"):
         stretto.load(io.BytesIO(edited(file.getvalue(), stretto="0.0.1"))).swap_weights(tuned)
+
+
+def test_calls_during_a_swap_use_the_old_weights_or_the_new_and_afterwards_the_new(fast, original):
+    tuned, done, ids = Tied(), threading.Event(), IDS.to(DEVICE)
+    old, new = (model(IDS).detach().to(DEVICE) for model in (original[1], tuned))
+
+    def keep_calling():
+        while not done.wait(0.005):
+            result = fast(ids)
+            assert_same(result, min(old, new, key=lambda x: (result - x).abs().max()), TF32)
+        assert_same([fast(ids) for _ in range(20)], [new] * 20, TF32)
+
+    with ThreadPoolExecutor(3) as pool:
+        callers = [pool.submit(keep_calling) for _ in range(3)]
+        try:
+            fast.swap_weights(tuned)
+        finally:
+            done.set()
+        for caller in callers:
+            caller.result()
+
+
+def test_listed_sizes_and_options_survive_saving_and_swapping():
+    options = {"shapes": ["n=1..4,3"], "specialize": [{"n": 1}], "cuda_graphs": False}
+    stretto.compile(Tied(), IDS, **options).save(file := io.BytesIO())
+    fast = stretto.load(file)
+    fast.swap_weights(tuned := Tied())
+    assert len(fast.report.engines) == 2 and not fast._cuda_graphs
+    assert_like(fast, tuned)
 
 
 def test_a_buffer_that_calls_update_goes_on_unless_it_is_given(saved):

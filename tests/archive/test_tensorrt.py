@@ -58,6 +58,7 @@ def test_outside_the_library_module_only_names_that_classic_has_are_used(classic
     used = {node.attr for node in nodes(ast.Attribute, skip="library.py")}
     used |= {node.value for node in nodes(ast.Constant, skip="library.py") if node.value in installed}
     ours = {node.name for node in nodes(ast.FunctionDef)} | {"causal", "function"}  # Also fields of our layers.
+    ours.add("deserialize")  # Called on the kernel cache, which is None in classic.
     tensorrts = used & {*installed, *(name for members in installed.values() for name in members)}
     assert len(tensorrts) > 60
     assert tensorrts - {*classic, *(name for members in classic.values() for name in members)} <= AFTER_THE_STUBS | ours

@@ -39,6 +39,7 @@ class Saved:
     """Text for people, such as where the model came from."""
     stretto: str = stretto.__version__
     """The version that wrote the file."""
+    specialize: bool = True
 
     @property
     def portable(self) -> bool:
@@ -60,6 +61,7 @@ def write(file: File, saved: Saved) -> None:
         "stretto": saved.stretto,
         "tensorrt": saved.program.report.tensorrt,
         "cuda_graphs": saved.cuda_graphs,
+        "specialize": saved.specialize,
         "notes": saved.notes,
     }
     opened = replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(_binary(file, "write"))
@@ -78,7 +80,9 @@ def read(file: File, allow_ops: Collection[str] = ()) -> Saved:
             raise container.damaged("it holds no program")
         trace = _encoded("trace", members) if "trace.json" in members else None
         notes = {name: str(text) for name, text in manifest["notes"].items()}
-        return Saved(program, bool(manifest["cuda_graphs"]), trace, notes, str(manifest["stretto"]))
+        return Saved(
+            program, bool(manifest["cuda_graphs"]), trace, notes, str(manifest["stretto"]), bool(manifest["specialize"])
+        )
 
 
 @contextmanager

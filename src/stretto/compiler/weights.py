@@ -45,7 +45,7 @@ class Recipe:
                 name
             )
         checkpointed = source.module.state_dict(keep_vars=True)
-        aliases = {name: (name,) for name in checkpointed}
+        aliases: dict[str, tuple[str, ...]] = {name: (name,) for name in checkpointed}
         aliases |= {name: tuple(group) for group in groups.values() for name in group}
         dropped: dict[str, None] = {}
 

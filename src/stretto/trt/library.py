@@ -127,7 +127,9 @@ def capability() -> tuple[int, ...] | None:
         if not driver.cuInit(0)[0]:
             names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
             device = driver.cuDeviceGet(0)[1]
-            return tuple(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[name], device)[1] for name in names)
+            return tuple(
+                driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, name), device)[1] for name in names
+            )
     return None
 
 
