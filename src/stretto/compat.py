@@ -1,7 +1,10 @@
 """Everything that Stretto takes from PyTorch's private modules (PyTorch 2.11 to 2.14)."""
 
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -21,6 +24,19 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+@cache
+def has_gpu_kernel(op: OpOverload) -> bool:
+    """False for a user's op that is written for the CPU alone."""
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CUDA")) or not bool(
+        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
+    )
+
+
+def overload_of(op: Any) -> OpOverload | None:
+    """The overload behind what `torch.library.custom_op` returns."""
+    return getattr(op, "_opoverload", None)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors, fake ones too, that share memory."""
     return int(tensor.untyped_storage()._cdata)
@@ -30,7 +46,31 @@ def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
     """PyTorch's functions that compute `op` from other ops: its composite kernel, then its table's."""
     from torch._decomp import decomposition_table  # noqa: PLC0415 (slow, and loading needs none)
 
-    return [op.decompose] * op._can_decompose() + ([decomposition_table[op]] if op in decomposition_table else [])
+    def composite(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # Or else export records the op itself again.
+            return op.decompose(*args, **kwargs)
+
+    return [composite] * op._can_decompose() + ([decomposition_table[op]] if op in decomposition_table else [])
+
+
+def functionalized(program: torch.export.ExportedProgram, table: dict[Any, Any]) -> torch.export.ExportedProgram:
+    """`program` without writes. A user's op that writes gets copies of its arguments, not of all their memory."""
+    from torch._export import config  # noqa: PLC0415 (slow, and loading needs none)
+    from torch._inductor import config as inductor_config  # noqa: PLC0415
+
+    with (
+        config.patch(enable_auto_functionalized_v2_for_export=False),
+        inductor_config.patch(enable_auto_functionalized_v2=False),
+    ):
+        functional: torch.export.ExportedProgram = program.run_decompositions(table)
+    return functional
+
+
+def as_plain_writes(op: HigherOrderOperator) -> Callable[..., Any]:
+    """`op`, or if it is `auto_functionalized_v2`, the clones and the writing op that it stands for."""
+    from torch._higher_order_ops import auto_functionalize  # noqa: PLC0415 (slow, and loading needs none)
+
+    return auto_functionalize.auto_functionalized_v2_dense if op is auto_functionalize.auto_functionalized_v2 else op
 
 
 def symbol_of(size: Any) -> Any:
@@ -58,3 +98,19 @@ def watch_decisions(shape_env: Any, record: Callable[[Any, Any, FrameType], None
         return answer
 
     shape_env.evaluate_sym_node = watched
+
+
+def stop_watching(shape_env: Any) -> None:
+    vars(shape_env).pop("evaluate_sym_node", None)
+
+
+@contextmanager
+def private_pool(device_index: int, owner: object) -> Iterator[None]:
+    """Allocate this thread's GPU memory from a pool that is `owner`'s alone for as long as it lives."""
+    pool = torch.cuda.graph_pool_handle()
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device_index, pool)
+    weakref.finalize(owner, torch._C._cuda_releasePool, device_index, pool).atexit = False
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device_index, pool)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ import torch
 from stretto import compat
 from stretto.ir import sizes
 from stretto.ir.sizes import Condition, Expr, Point, Shape
+
+COND = torch.ops.higher_order.cond
+"""Its arguments are a bool or a tensor of one, the graphs for true and for false, and a list of their inputs."""
+WHILE_LOOP = torch.ops.higher_order.while_loop
+"""Its arguments are the graphs of the test and of a step, the inputs that steps replace, and their other inputs."""
 
 
 @dataclass(eq=False)
@@ -65,6 +71,10 @@ class Node:
         return [result for result in self.results if isinstance(result, Var)]
 
     @property
+    def bodies(self) -> list["AtenGraph"]:
+        return [arg for arg in self.args if isinstance(arg, AtenGraph)]
+
+    @property
     def random(self) -> bool:
         """Whether running it draws random numbers. Many ops do so only when training."""
         if torch.Tag.nondeterministic_seeded not in getattr(self.op, "tags", ()):
@@ -95,6 +105,31 @@ class AtenGraph:
     """For each input or buffer that the model updates in place, its value after the call."""
     checks: tuple[Condition, ...] = ()
     """What the trace assumed about sizes that the data decides."""
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those in branches and loops too."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def transformed(self, transform: Callable[["AtenGraph"], "AtenGraph"]) -> "AtenGraph":
+        """Apply a pass to each branch and loop body, and then to this graph."""
+
+        def inner(leaf: Any) -> Any:
+            return leaf.transformed(transform) if isinstance(leaf, AtenGraph) else leaf
+
+        return transform(replace(self, nodes=tuple(n.with_args(inner) if n.bodies else n for n in self.nodes)))
+
+    @cached_property
+    def free_symbols(self) -> set[sizes.Symbol]:
+        """Those that a body takes from the graph around it."""
+        free, bound = symbols_in(self.inputs), set[sizes.Symbol]()
+        for node in self.nodes:
+            free |= symbols_in(node.args) - bound
+            bound |= data_dependent_symbols(node.results) - free
+            free |= symbols_in(node.results) - bound
+        return free
 
     def uses(self) -> Counter[Var]:
         """How often each tensor is read or returned."""
@@ -170,6 +205,8 @@ def _references(value: Any) -> Iterator[Any]:
             yield from sizes.symbols(leaf.shape)
         elif isinstance(leaf, Expr):
             yield from sizes.symbols(leaf)
+        elif isinstance(leaf, AtenGraph):
+            yield from leaf.free_symbols
 
 
 def symbols_in(value: Any) -> set[sizes.Symbol]:
@@ -212,13 +249,20 @@ def _default(argument: Any) -> Any:
 
 
 def run_op(op: Any, args: tuple[Any, ...], device: torch.device) -> list[Any]:
-    """Run an op on real arguments, making any new tensor on `device`. Returns its results, flat."""
-    positional, keywords = [], {}
+    """Run an op on real arguments, making any new tensor on `device`. Returns its results, flat.
+
+    An op that writes to arguments gets copies, which follow its own results.
+    """
+    positional, keywords, written = [], {}, []
     for argument, value in zip(compat.schema(op).arguments, args, strict=True):
         if argument.name == "device":
             value = device  # noqa: PLW2901
+        if argument.alias_info and argument.alias_info.is_write:
+            value = map_leaves(lambda x: x if x is None else x.clone(), value)  # noqa: PLW2901
+            written.append(value)
         if argument.kwarg_only:
             keywords[argument.name] = value
         else:
             positional.append(value)
-    return list(leaves(op(*positional, **keywords)))
+    results = op(*positional, **keywords)
+    return list(leaves([results if compat.schema(op).returns else [], written]))

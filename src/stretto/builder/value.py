@@ -14,7 +14,7 @@ from stretto.errors import Unsupported
 from stretto.ir import layers, sizes
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Graph, Layer, Op, Tensor
-from stretto.ir.sizes import Call, Expr, Shape, Size
+from stretto.ir.sizes import Call, Expr, Shape, Size, Symbol
 
 Operand: TypeAlias = "Value | float | Expr"
 
@@ -33,11 +33,15 @@ def carried(dtype: torch.dtype) -> DType:
 
 
 class Builder:
-    """Collects layers, writing each distinct one once."""
+    """Collects layers, writing each distinct one once. That of a branch or a loop has an `outer` one."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "Builder | None" = None) -> None:
         self.layers: list[Layer] = []
-        self.origin = ""
+        self.origin: str = outer.origin if outer else ""
+        self.numbers: dict[Symbol, Value] = dict(outer.numbers) if outer else {}
+        """For each number that the model reads out of a tensor, that tensor at rank 0."""
+        self.in_branch: bool = bool(outer and outer.in_branch)
+        self._outer = outer
         self._made: dict[Any, Layer] = {}
 
     @contextmanager
@@ -49,6 +53,8 @@ class Builder:
             _BUILDER.reset(token)
 
     def add(self, op: Op, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if self._outer and isinstance(op, layers.Constant):  # A value keeps its layer, and may outlive a body.
+            return self._outer.add(op, inputs)
         key: Any = (op, inputs)
         if isinstance(op, layers.Constant) and op.data.size <= _SHARED_CONSTANT_BYTES:
             key = (op.dtype, op.shape, op.data.tobytes())
@@ -59,6 +65,7 @@ class Builder:
 
 
 _BUILDER: ContextVar[Builder] = ContextVar("builder")
+active_builder = _BUILDER.get
 
 
 def emit_all(op: Op, *inputs: "Value") -> list["Value"]:
@@ -227,12 +234,23 @@ def as_value(operand: Operand, dtype: torch.dtype) -> Value:
 
 
 def _size_value(size: Expr) -> Value:
-    if sizes.kind_of(size) is int and all(map(math.isfinite, sizes.bounds(size))):
+    numbers, kind = active_builder().numbers, sizes.kind_of(size)
+    if isinstance(size, Symbol) and size in numbers:
+        return numbers[size]
+    if kind is int and numbers.keys().isdisjoint(sizes.symbols(size)) and all(map(math.isfinite, sizes.bounds(size))):
         return emit(layers.SizeValue(size))
-    if not isinstance(size, Call) or sizes.kind_of(size) is int:
+    if not isinstance(size, Call):
         raise Unsupported("it uses a number that was read out of a tensor and has no bounds")
-    dtype = torch.float32 if sizes.kind_of(size) is float else result_type(*size.args)
+    dtype = torch.float32 if kind is float else result_type(*size.args)
     args = [as_value(arg, dtype) for arg in size.args]
+    if size.function == "where":
+        return emit(layers.Select(), as_value(size.args[0], torch.bool), *args[1:])
+    if size.function in ("floordiv", "mod") and kind is int:
+        quotient = binary("floor_div", *args[:2])
+        return quotient if size.function == "floordiv" else args[0] - quotient * args[1]
+    # Python computes in double precision, so only a number straight from a tensor rounds the same here.
+    if size.function in ("trunc", "floor", "ceil", "round") and isinstance(size.args[0], Symbol):
+        return (args[0] if size.function == "trunc" else emit(layers.Unary(size.function), args[0])).to(torch.int64)
     names = {"add": "sum", "mul": "prod", "truediv": "div", "eq": "equal", "lt": "less"}
     if size.function in ("float", "not"):
         return ~args[0] if size.function == "not" else args[0]
@@ -282,7 +300,12 @@ def binary(function: str, a: Operand, b: Operand, dtype: torch.dtype | None = No
     if dtype == torch.bool:
         function = {"sum": "or", "max": "or", "prod": "and", "min": "and"}.get(function, function)
         dtype = dtype if function in ("and", "or", "xor") else torch.int32
-    return emit(layers.Binary(function), *promote(a, b, dtype=dtype))
+    a, b = promote(a, b, dtype=dtype)
+    for fixed, other in ((a, b), (b, a)) if function in ("and", "or") and a.rank else ():
+        if fixed.data is not None and fixed.data.numel() == 1 and bool(fixed.data) == (function == "or"):
+            # TensorRT-RTX 1.4 fails to build an operation that one operand decides.
+            return emit(layers.Slice((0,) * a.rank, other.shape, (0,) * a.rank), fixed)
+    return emit(layers.Binary(function), a, b)
 
 
 def true_divide(a: Operand, b: Operand) -> Value:

@@ -3,20 +3,26 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 import stretto.converters  # noqa: F401 (registers them)
-from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.aten.graph import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.builder import control
 from stretto.builder.layout import full
-from stretto.builder.value import CARRIED, Builder, Value, carried
+from stretto.builder.pair import Pair
+from stretto.builder.value import CARRIED, Builder, Value, active_builder, as_value, carried
 from stretto.compiler.decompose import Decomposer
-from stretto.converters.registry import CONVERTERS
+from stretto.converters.complex import converter_for
+from stretto.converters.registry import CONVERTERS, NAMED, aten
 from stretto.errors import StrettoError, Unsupported, summarize
 from stretto.ir import sizes
 from stretto.ir.graph import Layer, Tensor
 from stretto.passes.fold import fold_constants
+
+_READS = (aten.item.default, aten._local_scalar_dense.default)
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Lowered:
 class _Lowering:
     def __init__(self, decompose: Decomposer) -> None:
         self.builder = Builder()
-        self.values: dict[Var, Value] = {}
+        self.values: dict[Var, Value | Pair] = {}
         self.received: dict[Tensor, Var] = {}
         self._decompose = decompose
 
@@ -41,9 +47,11 @@ class _Lowering:
             return leaf
         if leaf not in self.values:
             if leaf.data is None:
-                tensor = Tensor(carried(leaf.dtype), leaf.shape)
+                tensor = Tensor(carried(leaf.dtype.to_real()), leaf.shape + (2,) * leaf.dtype.is_complex)
                 self.received[tensor] = leaf
-                self.values[leaf] = Value(tensor)
+                self.values[leaf] = _unpacked(Value(tensor), leaf)
+            elif leaf.dtype.is_complex:
+                self.values[leaf] = Pair.unpack(Value(torch.view_as_real(leaf.data.resolve_conj())))
             else:
                 # Beside a float32 tensor, a rank-0 float64 is rounded before use anyway.
                 scalar = leaf.dtype == torch.float64 and leaf.rank == 0
@@ -53,9 +61,15 @@ class _Lowering:
 
     def convert(self, node: Node, used: Container[Var], within: tuple[Any, ...] = ()) -> None:
         """Give each used result of `node` a value, or raise `Unsupported`."""
+        if (symbol := _number_read(node)) is not None:
+            wide = torch.float32 if node.args[0].dtype.is_floating_point else torch.int64
+            active_builder().numbers[symbol] = self.value(node.args[0]).reshape().to(wide)
+            return
         _check_types(node)
         if node.outputs and all(0 in var.shape for var in node.outputs):
-            results: Sequence[Any] = [var and full(var.shape, 0, var.dtype) for var in node.results]
+            results: Sequence[Any] = [var and full(var.shape, 0, var.dtype.to_real()) for var in node.results]
+        elif node.bodies:
+            results = self._control(node)
         else:
             results = self._results(node, within)
         made = {}
@@ -68,10 +82,12 @@ class _Lowering:
 
     def _results(self, node: Node, within: tuple[Any, ...]) -> Sequence[Any]:
         refusal = Unsupported("it draws random numbers" if node.random else "it has no converter")
-        if node.op in CONVERTERS:
+        is_complex = any(var.dtype.is_complex for var in (*node.inputs, *node.outputs))
+        converter = converter_for(node.op) if is_complex else CONVERTERS.get(node.op) or NAMED.get(str(node.op))
+        if converter:
             try:
                 out = node.results[0] if len(node.results) == 1 else node.results
-                return list(leaves(CONVERTERS[node.op](map_leaves(self.value, node.args), out)))
+                return list(leaves(converter(map_leaves(self.value, node.args), out)))
             except Unsupported as error:
                 refusal = error
         if node.random or node.op in within:
@@ -81,9 +97,33 @@ class _Lowering:
             if graph is not None:
                 return self._inline(graph, node, (*within, node.op))
         except Unsupported:
-            if node.op not in CONVERTERS:
+            if not converter:
                 raise
         raise refusal
+
+    def _control(self, node: Node) -> list[Any]:
+        if node.op is COND:
+            condition, yes, no, operands = map_leaves(self.value, node.args)
+            bodies = (partial(self._body, body, operands) for body in (yes, no))
+            results = control.branch(as_value(condition, torch.bool), *bodies)
+        else:
+            test, step, first, fixed = map_leaves(self.value, node.args)
+
+            def run(body: AtenGraph, *carried: Value) -> list[Value]:
+                return self._body(body, [*map(_unpacked, carried, body.inputs), *fixed])
+
+            results = control.loop(lambda *now: run(test, *now)[0], partial(run, step), list(map(_packed, first)))
+        return list(map(_unpacked, results, node.results))
+
+    def _body(self, body: AtenGraph, operands: Sequence[Any]) -> list[Value]:
+        self.values.update(zip(body.inputs, operands, strict=True))
+        used = body.uses()
+        for inner in body.nodes:
+            try:
+                self.convert(inner, used)
+            except Unsupported as error:
+                raise Unsupported(f"its body holds {inner.op}, and {error}") from None
+        return [_packed(self.value(output)) for output in body.outputs]
 
     def _inline(self, graph: AtenGraph, node: Node, within: tuple[Any, ...]) -> list[Any]:
         given = {var: leaf for var, leaf in zip(graph.inputs, leaves(node.args), strict=True) if var}
@@ -103,6 +143,37 @@ class _Lowering:
         return [self.value(given.get(output, output)) for output in graph.outputs]
 
 
+def _packed(value: Value | Pair) -> Value:
+    return value.pack() if isinstance(value, Pair) else value
+
+
+def _unpacked(value: Value, var: Var) -> Value | Pair:
+    return Pair.unpack(value) if var.dtype.is_complex else value
+
+
+def _number_read(node: Node) -> sizes.Symbol | None:
+    """The symbol for what `.item()` gives, if an engine can carry on with the tensor in its place."""
+    if node.op not in _READS or node.refusal or node.args[0].dtype not in CARRIED:
+        return None
+    symbols = data_dependent_symbols(node.results)
+    is_plain = isinstance(node.results[0], sizes.Symbol) or node.args[0].dtype == torch.bool
+    return symbols.pop() if is_plain and len(symbols) == 1 else None
+
+
+def _without_idle_reads(steps: list[Layer | Node], graph: AtenGraph, reads: list[Node]) -> list[Layer | Node]:
+    """Drop each `.item()` whose number is no size, has no check on it, and is used only inside engines."""
+    if not reads:
+        return steps
+    hosted = [
+        list(step.sizes()) if isinstance(step, Layer) else (step.args, step.results)
+        for step in steps
+        if step not in reads
+    ]
+    needed = data_dependent_symbols([hosted, graph.outputs, graph.checks])
+    idle = [read for read in reads if needed.isdisjoint(data_dependent_symbols(read.results))]
+    return [step for step in steps if step not in idle]
+
+
 def _check_types(node: Node) -> None:
     if node.refusal:
         raise Unsupported(node.refusal)
@@ -114,10 +185,19 @@ def _check_types(node: Node) -> None:
         if not all(math.isfinite(sizes.bounds(size)[1]) for size in var.shape):
             raise Unsupported("one of its sizes has no upper bound; give it one with `torch._check`")
     for var in node.outputs:
-        carried(var.dtype)
+        carried(var.dtype.to_real())
+    for body in node.bodies if node.op is COND else ():
+        if [var.shape for var in body.outputs] != [var.shape for var in node.results]:
+            raise Unsupported("its branches give different shapes")
 
 
-def _as_declared(result: Value, var: Var) -> Value:
+def _as_declared(result: Any, var: Var) -> Any:
+    if var.dtype.is_complex:
+        part = Var(var.dtype.to_real(), var.shape)
+        pair = Pair.of(result, part.dtype)
+        return Pair(_as_declared(pair.real, part), _as_declared(pair.imag, part))
+    if not isinstance(result, Value):
+        raise TypeError(f"the result is a {type(result).__name__}, not a Value")
     if list(map(sizes.tuned, result.shape)) != list(map(sizes.tuned, var.shape)):
         raise ValueError(f"the result has shape {result.shape}, not {var.shape}")
     return result.to(var.dtype).reshape(*var.shape)
@@ -128,6 +208,7 @@ def lower(graph: AtenGraph, decompose: Decomposer) -> Lowered:
     builder = lowering.builder
     steps: list[Layer | Node] = []
     computed: dict[Var, Tensor] = {}
+    reads: list[Node] = []
 
     def new_layers() -> Iterator[Layer]:
         yield from builder.layers
@@ -138,6 +219,7 @@ def lower(graph: AtenGraph, decompose: Decomposer) -> Lowered:
             builder.origin = node.origin.name
             try:
                 lowering.convert(node, used)
+                computed |= {var: _packed(lowering.values[var]).tensor for var in node.outputs if var in used}
             except Unsupported as error:
                 # Layers from a failed attempt stay, unused, until partitioning drops them.
                 steps += [*new_layers(), replace(node, refusal=str(error))]
@@ -149,10 +231,12 @@ def lower(graph: AtenGraph, decompose: Decomposer) -> Lowered:
                     f"The converter for {node.op} failed ({summarize(error)}) at "
                     f"{node.origin.source or node.origin.name}. This is a bug in the converter; please report it."
                 ) from error
-            computed |= {var: lowering.values[var].tensor for var in node.outputs if var in used}
             steps += new_layers()
+            if _number_read(node) is not None:
+                reads.append(replace(node, refusal="it reads a number out of a tensor"))
+                steps.append(reads[-1])
         for var in leaves([graph.outputs, list(graph.writes.values())]):
             if isinstance(var, Var) and var.data is not None and var.dtype in CARRIED:
                 computed[var] = lowering.value(var).tensor
         steps += new_layers()
-    return Lowered(steps, computed, lowering.received)
+    return Lowered(_without_idle_reads(steps, graph, reads), computed, lowering.received)

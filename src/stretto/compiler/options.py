@@ -6,22 +6,42 @@ from typing import Any
 
 import torch
 
+from stretto import compat
 from stretto.aten.graph import AtenGraph, Node
 from stretto.errors import StrettoError
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def names_of(selection: Any) -> tuple[str, ...]:
-    """Ops and submodules, given singly or several, as names."""
+def names_of(selection: Any, model: Any = None) -> tuple[str, ...]:
+    """Ops, and submodules of `model` or their classes, given singly or several, as names."""
     several = isinstance(selection, list | tuple | set | frozenset)
-    return tuple(str(item).strip().replace("::", ".") for item in (selection if several else [selection]))
+    items = selection if several else [] if selection is None else [selection]
+    return tuple(sorted({name for item in items for name in _names(item, model)}))
+
+
+def _names(item: Any, model: Any) -> list[str]:
+    if isinstance(item, str | compat.OpOverload | compat.OpOverloadPacket) and str(item).strip():
+        return [str(item).strip().replace("::", ".").removeprefix("torch.ops.")]
+    if op := compat.overload_of(item):
+        return [str(op)]
+    is_class = isinstance(item, type) and issubclass(item, torch.nn.Module)
+    if not is_class and not isinstance(item, torch.nn.Module):
+        raise StrettoError(
+            f"`in_pytorch` and `in_fp32` cannot take {item!r}. Give an op, such as 'aten.softmax', or a submodule, "
+            "its name or its class."
+        )
+    modules = model.named_modules(remove_duplicate=False) if isinstance(model, torch.nn.Module) else ()
+    if names := [name for name, module in modules if (isinstance(module, item) if is_class else module is item)]:
+        return names
+    kind = item.__name__ if is_class else f"this {type(item).__name__}"
+    raise StrettoError(f"No submodule of the model is {'a ' * is_class}{kind}. Give one that is, or its name.")
 
 
 def selects(names: Iterable[str], node: Node) -> bool:
     """Whether a name is that of the node's op, as in "aten.add", or of a submodule that it is in."""
     op = str(node.op)
-    return any(f"{full}.".startswith(f"{name}.") for name in names for full in (op, node.origin.module))
+    return any(not name or f"{full}.".startswith(f"{name}.") for name in names for full in (op, node.origin.module))
 
 
 @dataclass(frozen=True)
@@ -38,7 +58,7 @@ class Options:
             )
 
     def check_names(self, graphs: Iterable[AtenGraph]) -> None:
-        nodes = [node for graph in graphs for node in graph.nodes]
+        nodes = [node for graph in graphs for node in graph.walk()]
         for option, names in (("in_pytorch", self.in_pytorch), ("in_fp32", self.in_fp32)):
             for name in names:
                 if not any(selects([name], node) for node in nodes):

@@ -7,22 +7,23 @@ belong to no stage: each engine that needs them has its own.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, map_leaves
+from stretto.aten.graph import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
 from stretto.compiler.lowering import Lowered
 from stretto.ir import sizes
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Graph, Layer, Tensor, needed_layers
 from stretto.ir.sizes import Condition, Expr
-from stretto.runtime.program import EngineStep, Slot, TorchStep, Variant
+from stretto.runtime.program import ControlStep, EngineStep, Slot, Step, TorchStep, Variant
 from stretto.runtime.tree import Tree
 
 aten = torch.ops.aten
+_COPYING = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default)
 
 
 class _Partition:
@@ -125,12 +126,16 @@ class _Partition:
         graph = replace(graph, inputs=graph.inputs + carriers)
         return EngineStep(graph, b"", (*slots, *[None] * len(carriers)), tuple(map(self.slot, exports)))
 
-    def torch_step(self, node: Node) -> TorchStep:
-        # A view of what an engine or the caller laid out differently from eager may need a copy.
-        op = aten.reshape.default if node.op in (aten.view.default, aten._unsafe_view.default) else node.op
+    def host_step(self, node: Node, block: Callable[[AtenGraph], Variant]) -> TorchStep | ControlStep:
         outputs = tuple(self.slot(result) if isinstance(result, Var) else None for result in node.results)
-        measured = torch.Tag.dynamic_output_shape in op.tags or data_dependent_symbols(node.results)
+        measured = node.bodies or torch.Tag.dynamic_output_shape in node.op.tags or data_dependent_symbols(node.results)
         measures = tuple(r.shape if isinstance(r, Var) else r if isinstance(r, Expr) else None for r in node.results)
+        if node.bodies:
+            args = tuple(self.read(leaf) for leaf in leaves(node.args) if not isinstance(leaf, AtenGraph))
+            kind: Any = "cond" if node.op is COND else "while"
+            return ControlStep(kind, args, outputs, measures, tuple(map(block, node.bodies)))
+        # A view of what an engine or the caller laid out differently from eager may need a copy.
+        op = _COPYING.get(node.op, node.op)
         return TorchStep(op, map_leaves(self.read, node.args), outputs, measures if measured else ())
 
 
@@ -139,13 +144,15 @@ def _carrier(size: Expr) -> Tensor:
     return Tensor(DType.FLOAT32, (size - min(sizes.bounds(size)[0], 0), 0))
 
 
-def partition(graph: AtenGraph, lowered: Lowered, condition: Condition, tree: Tree) -> Variant:
-    """The steps of a variant, with no plans yet."""
+def partition(
+    graph: AtenGraph, lowered: Lowered, condition: Condition, tree: Tree, block: Callable[[AtenGraph], Variant]
+) -> Variant:
+    """The steps of a variant, with no plans yet. `block` compiles a body that the host must run."""
     cut = _Partition(graph, lowered)
-    in_pytorch = {stage: [cut.torch_step(node) for node in nodes] for stage, nodes in cut.nodes.items()}
+    in_pytorch = {stage: [cut.host_step(node, block) for node in nodes] for stage, nodes in cut.nodes.items()}
     outputs = tuple(map(cut.result, graph.outputs))
     writes = {cut.slot(target): cut.result(value) for target, value in graph.writes.items()}
-    steps: list[EngineStep | TorchStep] = []
+    steps: list[Step] = []
     # Backwards, since what an engine must give depends on what later ones read.
     for stage in range(max((0, *cut.stage.values(), *cut.exports)), -2, -1):
         steps[:0] = [*filter(None, [cut.engine(stage)]), *in_pytorch.get(stage, ())]

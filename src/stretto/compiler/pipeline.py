@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -16,11 +16,14 @@ from stretto.compiler.progress import Announce, progress
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Capture, Path, capture
 from stretto.frontends.torch.source import Source
+from stretto.frontends.torch.trace import without_autocast
+from stretto.passes.data_dependent import index_by_tensor, postpone_selections
 from stretto.passes.schedule import optimize
-from stretto.runtime.program import EngineStep, Program, TorchStep, Variant
+from stretto.runtime.program import EngineStep, Program, Step, Variant
 from stretto.runtime.report import EngineReport, Fallback, Report
 from stretto.runtime.signature import Signature
 from stretto.runtime.store import Store, plan_for
+from stretto.runtime.tree import LEAF
 from stretto.trt import build, library
 
 MAX_BUILD_FAILURES = 8
@@ -37,8 +40,21 @@ class _Compilation:
 
     def variant(self, path: Path, alone: bool) -> Variant:
         self.announce("Converting ops")
-        half = HALF_TYPES.get(self.options.precision or "")
-        graph = optimize(self.options.forced(path.graph), half, partial(selects, self.options.in_fp32))
+        return self._compile(
+            replace(path, graph=path.graph.transformed(self._prepare)), "" if alone else str(path.condition)
+        )
+
+    def _prepare(self, graph: AtenGraph) -> AtenGraph:
+        graph = index_by_tensor(postpone_selections(self.options.forced(graph)))
+        return optimize(graph, HALF_TYPES.get(self.options.precision or ""), partial(selects, self.options.in_fp32))
+
+    def _compile(self, path: Path, when: str) -> Variant:
+        graph = path.graph
+
+        @cache
+        def block(body: AtenGraph) -> Variant:
+            return self._compile(Path(replace(body, checks=graph.checks), LEAF, True), "in a branch or loop")
+
         for _ in range(MAX_BUILD_FAILURES):
             lowered = lower(graph, self.decompose)
             fallbacks = [
@@ -46,15 +62,12 @@ class _Compilation:
             ]
             if fallbacks and not self.options.fallback:
                 raise _no_fallback_allowed(fallbacks)
-            variant = partition(graph, lowered, path.condition, path.tree)
+            variant = partition(graph, lowered, path.condition, path.tree, block)
             engines: list[EngineReport] = []
-            steps: list[EngineStep | TorchStep] = []
+            steps: list[Step] = []
             try:
                 for step in variant.steps:
-                    built = isinstance(step, EngineStep) and self._build(
-                        step, "" if alone else str(path.condition), engines
-                    )
-                    steps.append(built or step)
+                    steps.append(self._build(step, when, engines) if isinstance(step, EngineStep) else step)
             except BuildError as error:
                 assert isinstance(step, EngineStep)
                 graph, failure = self._without_culprit(graph, step, error), error
@@ -107,7 +120,7 @@ def build_program(signature: Signature, captured: Capture, options: Options, sto
     options.check_names(path.graph for path in captured.paths)
     tensorrt = library.choose(torch.cuda.is_available())
     release = library.load(tensorrt).name
-    with progress() as announce, torch.no_grad():
+    with progress() as announce, torch.no_grad(), without_autocast():
         compilation = _Compilation(options, tensorrt, store, announce)
         variants = tuple(compilation.variant(path, len(captured.paths) == 1) for path in captured.paths)
     inputs = [str(spec) for spec in signature.inputs]

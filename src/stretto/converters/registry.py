@@ -11,6 +11,7 @@ from stretto import compat
 from stretto.errors import StrettoError
 
 aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -20,11 +21,20 @@ class Converter:
     arity: int | None
     takes_out: bool
 
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Converter":
+        parameters = inspect.signature(function).parameters
+        kinds = [parameter.kind for parameter in parameters.values()]
+        arity = len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY) - kinds.count(inspect.Parameter.VAR_KEYWORD)
+        return cls(function, None if inspect.Parameter.VAR_POSITIONAL in kinds else arity, "out" in parameters)
+
     def __call__(self, args: Sequence[Any], out: Any) -> Any:
         return self.function(*args[: self.arity], **({"out": out} if self.takes_out else {}))
 
 
 CONVERTERS: dict[Any, Converter] = {}
+NAMED: dict[str, Converter] = {}
+"""For ops of libraries that may not be installed."""
 
 
 def converts(*ops: Any) -> Callable[[Function], Function]:
@@ -37,19 +47,12 @@ def converts(*ops: Any) -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters
-        kinds = [parameter.kind for parameter in parameters.values()]
-        arity = (
-            None
-            if inspect.Parameter.VAR_POSITIONAL in kinds
-            else len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY)
-        )
         for op in ops:
-            if not isinstance(op, compat.OpOverload | compat.HigherOrderOperator):
+            if not isinstance(op, compat.OpOverload):
                 raise StrettoError(f"{op} is not an op overload. Name one, as in `torch.ops.aten.relu.default`.")
             if op in CONVERTERS:
-                raise StrettoError(f"{op} already has a converter, {CONVERTERS[op].function.__qualname__}. Keep one.")
-            CONVERTERS[op] = Converter(function, arity, "out" in parameters)
+                raise StrettoError(f"{op} already has a converter. Keep one.")
+            CONVERTERS[op] = Converter.of(function)
         return function
 
     return register

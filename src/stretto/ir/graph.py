@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -59,7 +60,10 @@ class Layer:
         outputs = result if isinstance(result, tuple) else (result,)
         if (rank := max(tensor.rank for tensor in (*inputs, *outputs))) > MAX_RANK:
             raise Unsupported(f"it needs rank {rank}, and TensorRT's limit is {MAX_RANK}")
-        return cls(op, tuple(inputs), outputs, origin)
+        layer = cls(op, tuple(inputs), outputs, origin)
+        if not all(map(_bounded, layer.sizes())):
+            raise Unsupported("one of its sizes has no upper bound; give it one with `torch._check`")
+        return layer
 
     def sizes(self) -> Iterator[Expr]:
         """The run-time sizes among the op's attributes."""
@@ -121,7 +125,7 @@ class Graph:
             if not isinstance(size, Expr) or size in given:
                 return
             given.add(size)
-            if isinstance(size, Call) and size.function in SHAPE_ARITHMETIC:
+            if isinstance(size, Call) and size.function in SHAPE_ARITHMETIC and all(map(_bounded, size.args)):
                 for arg in size.args:
                     need(arg)
             else:
@@ -138,6 +142,9 @@ class Graph:
         for layer in self.layers:
             if not defined.issuperset(layer.inputs) or not defined.isdisjoint(layer.outputs):
                 raise MalformedLayer(f"{layer.origin}: {layer.op} is out of order")
+            for attribute in layer.op.attributes().values():
+                if isinstance(attribute, Graph):
+                    attribute.verify()
             inferred = Layer.of(layer.op, layer.inputs, layer.origin).outputs
             if [(t.dtype, t.shape) for t in inferred] != [(t.dtype, t.shape) for t in layer.outputs]:
                 raise MalformedLayer(f"{layer.origin}: {layer.op} does not give the types it declares")
@@ -161,6 +168,10 @@ class Graph:
             made.update(zip(layer.outputs, layers[-1].outputs, strict=True))
         inputs, outputs = (tuple(made[t] for t in side) for side in (self.inputs, self.outputs))
         return Graph(inputs, tuple(layers), outputs)
+
+
+def _bounded(size: Any) -> bool:
+    return all(map(math.isfinite, sizes.bounds(size)))
 
 
 def needed_layers(layers: Sequence[Layer], outputs: Iterable[Tensor]) -> tuple[Layer, ...]:

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 
-from stretto import reference
+from stretto import compat, reference
 from stretto.aten.graph import leaves as flat
 from stretto.aten.graph import map_leaves, run_op
 from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.ir.sizes import Expr, Point, Symbol
-from stretto.runtime.program import EngineStep, Slot, TorchStep, Variant
+from stretto.runtime.aliasing import refuse_overlaps
+from stretto.runtime.program import ControlStep, EngineStep, Slot, TorchStep, Variant
 
 EngineCall = Callable[[Sequence[torch.Tensor], Point, object], list[torch.Tensor]]
+_CPU = torch.device("cpu")
+_REINTERPRETING = {torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.default}
 
 
 def reference_engine(step: EngineStep) -> EngineCall:
@@ -35,22 +38,33 @@ class Executor:
     ) -> None:
         self.variant, self._device = variant, device
         self._engines = {step: load(step) for step in variant.steps if isinstance(step, EngineStep)}
+        self._blocks = {
+            step: [Executor(block, state, device, load) for block in step.blocks]
+            for step in variant.steps
+            if isinstance(step, ControlStep)
+        }
+        self._written = [slot for slot in variant.writes if slot not in variant.state]
         self._held = {slot: constant.to(device) for slot, constant in variant.constants.items()}
         self._held |= {slot: state[name] for slot, name in variant.state.items()}
         self._spent = _spent_slots(variant)
 
     def __call__(self, leaves: list[Any], point: dict[str, Any], key: object) -> list[Any]:
         """The outputs' leaves. `key` stands for `point`, the sizes of the inputs."""
+        if self._written:
+            refuse_overlaps(leaves, self._written)
         slots = dict(enumerate(leaves)) | self._held
         for step, spent in zip(self.variant.steps, self._spent, strict=True):
             if isinstance(step, EngineStep):
                 inputs = [
-                    torch.empty(sizes.evaluate_shape(tensor.shape, point)) if slot is None else slots[slot]
+                    torch.empty(sizes.evaluate_shape(tensor.shape, point)) if slot is None else _real(slots[slot])
                     for slot, tensor in zip(step.inputs, step.graph.inputs, strict=True)
                 ]
                 results = self._engines[step](inputs, point, key)
             else:
-                results = self._run_in_pytorch(step, slots, point)
+                if isinstance(step, ControlStep):
+                    results = self._run_blocks(step, slots, point, key)
+                else:
+                    results = self._run_in_pytorch(step, slots, point)
                 if step.measures:
                     point = self._measure(step, results, point)
                     key = tuple(point.values())
@@ -59,8 +73,20 @@ class Executor:
                 del slots[slot]
         outputs = [_resolve(leaf, slots, point) for leaf in self.variant.outputs]
         for target, value in self.variant.writes.items():
-            slots[target].copy_(slots[value.index])
+            slots[target].copy_(_resolve(value, slots, point))
         return outputs
+
+    def _run_blocks(self, step: ControlStep, slots: dict[int, Any], point: dict[str, Any], key: object) -> list[Any]:
+        first, second = self._blocks[step]
+        values = [_resolve(leaf, slots, point) for leaf in step.args]
+        if step.kind == "cond":
+            results = (first if values[0] else second)(values[1:], point, key)
+        else:
+            count = len(step.outputs)
+            while first(values, point, key)[0]:
+                values[:count] = second(values, point, key)
+            results = values[:count]
+        return [result.to(self._device) for result in results]
 
     def _run_in_pytorch(self, step: TorchStep, slots: dict[int, Any], point: Point) -> list[Any]:
         def resolve(leaf: Any) -> Any:
@@ -68,11 +94,18 @@ class Executor:
             return value.to(self._device) if isinstance(leaf, Slot) else value
 
         with torch.autocast(self._device.type, enabled=False):
-            return run_op(step.op, map_leaves(resolve, step.args), self._device)
+            args = map_leaves(resolve, step.args)
+            if step.op in _REINTERPRETING:  # The traced tensor was laid out to suit these, and ours may not be.
+                args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
+            if self._device.type == "cpu" or compat.has_gpu_kernel(step.op):
+                return run_op(step.op, args, self._device)
+            results = run_op(step.op, map_leaves(lambda x: _moved(x, _CPU), args), _CPU)
+            return [_moved(result, self._device) for result in results]
 
-    def _measure(self, step: TorchStep, results: list[Any], point: dict[str, Any]) -> dict[str, Any]:
+    def _measure(self, step: TorchStep | ControlStep, results: list[Any], point: dict[str, Any]) -> dict[str, Any]:
         """`point` with the sizes that the data has just decided."""
         point = dict(point)
+        name = step.op if isinstance(step, TorchStep) else step.kind
         pairs: list[tuple[Any, Any]] = []
         for expected, result in zip(step.measures, results, strict=True):
             if expected is not None:
@@ -89,17 +122,28 @@ class Executor:
                 (not isinstance(size, Symbol) or not unknown) and sizes.evaluate(size, point) != actual
             ):
                 raise StrettoError(
-                    f"{step.op} gave {actual} for this data, but the model needs {size} in {sizes.bounds(size)}."
+                    f"{name} gave {actual} for this data, but the model needs {size} in {sizes.bounds(size)}."
                 )
         for check in self.variant.checks:
             if all(symbol.name in point for symbol in sizes.symbols(check)) and not sizes.evaluate(check, point):
-                raise StrettoError(f"After {step.op} the model needs {check}, but this data gives {point}.")
+                raise StrettoError(f"After {name} the model needs {check}, but this data gives {point}.")
         return point
+
+
+def _real(x: torch.Tensor) -> torch.Tensor:
+    """Engines take and give complex numbers as pairs along one more axis."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def _resolve(leaf: Any, slots: dict[int, Any], point: Point) -> Any:
     if isinstance(leaf, Slot):
         tensor = slots[leaf.index]
+        if leaf.dtype.is_complex and not tensor.is_complex():
+            tensor = torch.view_as_complex(tensor)
         return tensor.to(leaf.dtype, copy=True) if leaf.copy or tensor.dtype != leaf.dtype else tensor
     return sizes.evaluate(leaf, point) if isinstance(leaf, Expr) else leaf
 

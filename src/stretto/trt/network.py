@@ -1,6 +1,7 @@
 """Writes a layer graph into a TensorRT network."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ _SIZE_OPERATIONS = {"add": "sum", "mul": "prod", "floordiv": "floor_div", "min":
 
 
 def emits(*kinds: type[Op]) -> Callable[[Emitter], Emitter]:
-    """Register `emitter(network, op, *input tensors)`, which returns the TensorRT layer it ends on."""
+    """Register `emitter(network, op, *input tensors)`, which returns its last layer or a list of tensors."""
 
     def register(emitter: Emitter) -> Emitter:
         _EMITTERS.update(dict.fromkeys(kinds, emitter))
@@ -47,6 +48,7 @@ class Network:
         self.profile = builder.create_optimization_profile()
         self.constants: dict[Tensor, Constant] = {}
         self.tensors: dict[Tensor, Any] = {}
+        self.repeats: Counter[object] = Counter()
         self._buffers: list[Any] = []  # TensorRT reads weights when it builds, and owns none.
         self._dims: dict[Expr, tuple[Any, int, int, int]] = {}
         self._shapes: dict[Shape, Any] = {}
@@ -123,14 +125,29 @@ class Network:
             return
         first = self.trt.num_layers
         last = _EMITTERS[type(layer.op)](self, layer.op, *layer.inputs)
+        results = last if isinstance(last, list) else [last.get_output(i) for i in range(len(layer.outputs))]
         for index in range(first, self.trt.num_layers):
             self.trt.get_layer(index).name = f"{layer.origin}#{index}"
-        for index, tensor in enumerate(layer.outputs):
-            made = self.tensors[tensor] = last.get_output(index)
+        for tensor, made in zip(layer.outputs, results, strict=True):
+            self.tensors[tensor] = made
             # Most layers are checked only when their shape is read.
             pairs = zip(tuple(made.shape), tensor.shape, strict=True)
             if any(got not in (-1, size) and isinstance(size, int) for got, size in pairs):
                 raise BuildError(f"TensorRT infers shape {made.shape}, not {tensor.shape}")
+
+    def add_body(self, body: Graph, inputs: list[Any]) -> list[Any]:
+        """Write a graph that a layer holds. Each input is TensorRT's tensor or a `Constant`."""
+        around = self.tensors, self.constants
+        pairs = list(zip(body.inputs, inputs, strict=True))
+        self.constants = {tensor: given for tensor, given in pairs if isinstance(given, Constant)}
+        self.tensors = {tensor: given for tensor, given in pairs if tensor not in self.constants}
+        try:
+            for layer in body.layers:
+                self.add_layer(layer)
+            # Each output needs a layer of its own inside, even one that is an input or a constant.
+            return [self.trt.add_identity(self[tensor]).get_output(0) for tensor in body.outputs]
+        finally:
+            self.tensors, self.constants = around
 
     def add_graph(self, graph: Graph) -> None:
         for index, tensor in enumerate(graph.inputs):

@@ -1,11 +1,13 @@
 """Tests whether a traced graph is also right at sizes that its trace did not promise."""
 
+import math
 from typing import Any
 
 import torch
 
 from stretto import compat
 from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves, run_op, symbols_in
+from stretto.frontends.torch.intercept import RECURRENT
 from stretto.frontends.torch.trace import Trace, quietly
 from stretto.ir import sizes
 from stretto.ir.sizes import Expr, Point
@@ -32,8 +34,9 @@ class ShapeCheck:
 
         self._nodes = {
             (node.op, _frozen(map_leaves(summary, (node.args, node.results)))): node
-            for node in graph.nodes
+            for node in graph.walk()
             if isinstance(node.op, compat.OpOverload)
+            and node.op not in RECURRENT  # Any length but 0 will do, and asking would unroll them.
             and symbols_in(node.args)
             and not data_dependent_symbols((node.args, node.results))
         }.values()
@@ -83,7 +86,11 @@ def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> objec
             return values[leaf], leaf.dtype, map_leaves(describe, leaf.shape)
         if isinstance(leaf, AtenGraph):
             return _number(leaf, point, numbers)
-        return sizes.substitute(leaf, point) if isinstance(leaf, Expr) else leaf
+        if not isinstance(leaf, Expr):
+            return leaf
+        # What data decides has limits that follow from the sizes at which each trace was made.
+        free = {s.name: sizes.Symbol(s.name, -math.inf, math.inf, 1) for s in data_dependent_symbols(leaf)}
+        return sizes.substitute(leaf, {**point, **free})
 
     for node in graph.nodes:
         args = map_leaves(describe, node.args)

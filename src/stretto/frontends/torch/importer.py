@@ -2,6 +2,7 @@
 
 import operator
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stretto import compat
-from stretto.aten.graph import AtenGraph, Node, Origin, Var, full_arguments, leaves, map_leaves
+from stretto.aten.graph import COND, WHILE_LOOP, AtenGraph, Node, Origin, Var, full_arguments, leaves, map_leaves
 from stretto.errors import StrettoError
+from stretto.frontends.torch.intercept import ORIGINALS
 from stretto.frontends.torch.mutation import pure_twin
+from stretto.frontends.torch.strides import STRIDED, Memory
 from stretto.frontends.torch.symbolic import Translator
+from stretto.ir import sizes
 
 aten = torch.ops.aten
 MODEL = "model"
@@ -25,6 +29,13 @@ _LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, com
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 # Ops that only switch a mode around a body, and the position of that body among their arguments.
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+
+
+_A_TENSOR = torch.empty(0, device="meta")
+
+
+def _is_passed(operand: Any) -> bool:
+    return isinstance(operand, Var) and operand.data is None
 
 
 def is_users(filename: str) -> bool:
@@ -41,9 +52,21 @@ def _origin(node: fx.Node) -> Origin:
 
 
 class Importer:
-    def __init__(self, translate: Translator) -> None:
-        self._translate = translate
+    def __init__(self, translate: Translator, minds_layout: bool = True) -> None:
+        self._translate, self._minds_layout = translate, minds_layout
         self._nodes: list[Node] = []
+        self._memory = Memory(translate)
+        self._inputs: list[Any] = []
+        self._around = Origin("")
+        """That of the branch or loop whose body is being read."""
+
+    def _origin(self, node: fx.Node, args: Any = ()) -> Origin:
+        own, around = _origin(node), self._around
+        # Export forgets the submodules inside a body, but a weight's name still tells its owner.
+        weights = (leaf.name for leaf in leaves(args) if around.name and isinstance(leaf, Var) and leaf.name)
+        module = next(weights, "").rpartition(".")[0]
+        name = f"{around.name}.{own.name}" if around.name else own.name
+        return Origin(name, own.source or around.source, own.module or module or around.module)
 
     def _fresh(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -71,6 +94,7 @@ class Importer:
                 operand = Var.constant(weight, name)
             operands.append(operand)
             targets[spec.target or node.name] = operand
+        self._inputs = inputs
         results = list(zip(signature.output_specs, self._body(program.graph_module, operands), strict=True))
         outputs = tuple(result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT)
         writes = {
@@ -83,6 +107,9 @@ class Importer:
     def _body(self, module: fx.GraphModule, operands: list[Any]) -> list[Any]:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
 
+        for node, operand in values.items():
+            self._memory.note(operand, node.meta.get("val"))
+
         def read(argument: Any) -> Any:
             return map_leaves(lambda leaf: values[leaf] if isinstance(leaf, fx.Node) else leaf, argument)
 
@@ -92,6 +119,8 @@ class Importer:
                 values[node] = Var.constant(held) if isinstance(held, torch.Tensor) else held
             elif node.op == "call_function":
                 values[node] = self._call(node, read(node.args), {k: read(v) for k, v in node.kwargs.items()})
+            if node in values:
+                self._memory.note(values[node], node.meta.get("val"))
         return list(leaves(read(module.graph.output_node().args[0])))
 
     def _call(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -100,7 +129,7 @@ class Importer:
         if op is operator.getitem:
             return args[0][args[1]]
         if isinstance(op, compat.HigherOrderOperator):
-            return self._higher_order(node, args)
+            return self._higher_order(node, args, kwargs)
         reads_tensor = any(isinstance(leaf, Var) for leaf in leaves(args))
         if not any(isinstance(leaf, torch.Tensor) for leaf in leaves(value)):
             if value is None:  # An assertion. Those on sizes are among the trace's guards.
@@ -115,13 +144,83 @@ class Importer:
             )
         args = full_arguments(op, args, kwargs)
         result = map_leaves(self._fresh, value)
+        op = pure_twin(op) if compat.schema(op).is_mutable else ORIGINALS.get(op, op)
+        made = Node(op, args, tuple(leaves(result)), self._origin(node, args))
+        if op not in STRIDED:
+            self._nodes.append(made)
+        elif args[0] in self._inputs and not self._minds_layout:
+            self._nodes.append(replace(made, refusal="it reads an input's memory, whose layout the caller decides"))
+        else:
+            self._nodes += self._memory.restate(made)
+        return result
+
+    def _as_tensor(self, value: Any, origin: Origin) -> Var:
+        """Only tensors cross the edge of a branch or a loop."""
+        if isinstance(value, Var):
+            return value
+        result = Var({bool: torch.bool, int: torch.int64}.get(sizes.kind_of(value), torch.float64), ())
         self._nodes.append(
-            Node(pure_twin(op) if compat.schema(op).is_mutable else op, args, tuple(leaves(result)), _origin(node))
+            Node.call(aten.scalar_tensor.default, value, dtype=result.dtype, result=result, origin=origin)
         )
         return result
 
-    def _higher_order(self, node: fx.Node, args: tuple[Any, ...]) -> Any:
+    def _as_declared(self, var: Var, fake: Any, origin: Origin) -> Any:
+        """The reverse of `_as_tensor`."""
+        if isinstance(fake, torch.Tensor):
+            return var
+        number = self._translate(fake)
+        self._nodes.append(Node(aten.item.default, (var,), (number,), origin))
+        return number
+
+    def _block(self, module: fx.GraphModule, carried: list[Var], fixed: list[Any], origin: Origin) -> AtenGraph:
+        """A body. It holds the weights and sizes among `fixed` itself, and takes the rest as inputs."""
+        outer = self._nodes, self._around
+        self._nodes, self._around = [], origin
+        inputs = [Var(var.dtype, var.shape) for var in carried]
+        fakes = (node.meta.get("val", _A_TENSOR) for node in module.graph.find_nodes(op="placeholder"))
+        operands = [self._as_declared(var, fake, origin) for var, fake in zip(inputs, fakes, strict=False)]
+        for operand in fixed:
+            if _is_passed(operand):
+                inputs.append(Var(operand.dtype, operand.shape))
+            operands.append(inputs[-1] if _is_passed(operand) else operand)
+        outputs = tuple(self._as_tensor(x, origin) for x in self._body(module, operands) if x is not None)
+        graph = AtenGraph(tuple(inputs), tuple(self._nodes), outputs).pruned()
+        self._nodes, self._around = outer
+        return graph
+
+    def _control(self, node: fx.Node, args: tuple[Any, ...]) -> list[Any]:
+        origin, fixed = self._origin(node), list(args[3])
+        passed = list(filter(_is_passed, fixed))
+        if node.target is COND:
+            condition = args[0].data if isinstance(args[0], Var) and args[0].data is not None else args[0]
+            if not isinstance(condition, Var | sizes.Expr):
+                return self._body(args[1] if condition else args[2], fixed)
+            bodies = [self._block(module, [], fixed, origin) for module in args[1:3]]
+            arguments = (condition, *bodies, passed)
+        else:
+            carried = [self._as_tensor(value, origin) for value in args[2]]
+            bodies = [self._block(module, carried, fixed, origin) for module in args[:2]]
+            arguments = (*bodies, carried, passed)
+        fakes = list(leaves(node.meta["val"]))
+        pairs = zip((fake for fake in fakes if fake is not None), bodies[1].outputs, strict=True)
+        results = [self._fresh(fake) if isinstance(fake, torch.Tensor) else Var(var.dtype, ()) for fake, var in pairs]
+        self._nodes.append(Node(node.target, arguments, tuple(results), origin))
+        remaining = iter(results)
+        return [None if fake is None else self._as_declared(next(remaining), fake, origin) for fake in fakes]
+
+    def _writing_op(self, node: fx.Node, op: Any, kwargs: dict[str, Any]) -> Any:
+        """A user's op that writes to arguments. Their new values follow its own results."""
+        result = map_leaves(self._fresh, node.meta["val"])
+        results = tuple(leaves(result if compat.schema(op).returns else result[1:]))
+        self._nodes.append(Node(op, full_arguments(op, (), kwargs), results, self._origin(node)))
+        return result
+
+    def _higher_order(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = node.target.name()  # type: ignore[union-attr]
+        if node.target in (COND, WHILE_LOOP):
+            return self._control(node, args)
+        if name == "auto_functionalized":
+            return self._writing_op(node, args[0], kwargs)
         if name not in _SCOPES:
             raise StrettoError(
                 f"The model uses `{name}` ({_origin(node).source}), which Stretto cannot compile. "

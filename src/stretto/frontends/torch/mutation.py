@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from stretto import compat
 from stretto.aten.graph import full_arguments, leaves
+from stretto.frontends.torch.strides import STRIDED
 
 aten = torch.ops.aten
 
@@ -20,6 +21,8 @@ aten = torch.ops.aten
 def pure_twin(op: Any) -> Any:
     """The op that returns what `op` writes into its first argument, or None."""
     name = op.overloadpacket.__name__
+    if op is aten.detach_.default:  # It follows every `torch.tensor(...)` in a model.
+        return aten.detach.default
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or not name.endswith("_"):
         return None
     packet = getattr(aten, name.replace("__i", "__", 1) if name.startswith("__i") else name[:-1], None)
@@ -41,7 +44,7 @@ def _storages(node: Node) -> set[int]:
 def _writes(node: Node) -> bool:
     if node.target is torch.ops.higher_order.wrap_with_autocast:
         return bool(node.args[2])  # Functionalising also spells out the casts of an enabled one.
-    if not isinstance(node.target, compat.OpOverload):
+    if not isinstance(node.target, compat.OpOverload) or node.target is aten.detach_.default:
         return False
     schema = compat.schema(node.target)
     if schema.is_mutable or "norm" not in schema.name:
@@ -55,6 +58,8 @@ def _writes(node: Node) -> bool:
 
 def _only_local_writes(module: GraphModule) -> bool:
     order = {node: index for index, node in enumerate(module.graph.nodes)}
+    if any(node.target in STRIDED for node in order):  # These reach memory that their operand does not cover.
+        return not any(map(_writes, order))
     sharing: defaultdict[int, list[Node]] = defaultdict(list)
     for node in module.graph.nodes:
         if _writes(node):
@@ -81,8 +86,11 @@ def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
         return program
     for module in modules:
         _keep_casts(module)
-    functional: ExportedProgram = program.run_decompositions({})
-    return functional
+    table: dict[Any, Any] = {}
+    if any(node.target is aten.instance_norm.default and _writes(node) for m in modules for node in m.graph.nodes):
+        # Kept whole, it would pass for an op that writes nothing.
+        table[aten.instance_norm.default] = torch.export.default_decompositions()[aten.instance_norm.default]
+    return compat.functionalized(program, table)
 
 
 def _keep_casts(module: GraphModule) -> None:

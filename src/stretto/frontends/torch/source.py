@@ -36,9 +36,15 @@ class Source:
     loose: frozenset[str] = frozenset()
     optional: frozenset[str] = frozenset()
 
-    def call(self, leaves: Sequence[Any]) -> Any:
+    def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(leaves)
-        values = [(name, tree.build(remaining)) for name, tree in self.signature.arguments.items()]
+        return {name: tree.build(remaining) for name, tree in self.signature.arguments.items()}
+
+    def call(self, leaves: Sequence[Any]) -> Any:
+        return self.call_with(self.arguments(leaves))
+
+    def call_with(self, arguments: dict[str, Any]) -> Any:
+        values = list(arguments.items())
         return self.module(*(value for _, value in values[: self.by_position]), **dict(values[self.by_position :]))
 
     @property
@@ -139,7 +145,7 @@ def _from_module(
     signature = Signature(tuple(positional), defaults, arguments, tuple(inputs))
     if not invented:
         try:
-            signature.bind(leaves)
+            signature.bind([_dense(leaf) for leaf in leaves])
         except StrettoError as error:
             raise StrettoError(f"The example does not fit the ranges given. {error}") from None
     tensors = [leaf for leaf in (*weights, *leaves) if isinstance(leaf, torch.Tensor)]
@@ -147,6 +153,12 @@ def _from_module(
         raise StrettoError("The model's weights are on the meta device. Load real ones before compiling.")
     device = next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
     return Source(module, signature, len(args), device, frozenset(dims.loose), frozenset(dims.optional))
+
+
+def _dense(leaf: Any) -> Any:
+    """An example may be a meta tensor, though an input may not."""
+    is_meta = isinstance(leaf, torch.Tensor) and leaf.is_meta
+    return torch.empty((), dtype=leaf.dtype, device="cpu").expand(leaf.shape) if is_meta else leaf
 
 
 def _describe(name: str, leaf: Any) -> Input:

@@ -5,7 +5,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass, replace
 from io import StringIO
 from types import FrameType
@@ -16,7 +16,9 @@ import torch
 from stretto import compat
 from stretto.aten.graph import AtenGraph, data_dependent_symbols
 from stretto.errors import StrettoError, summarize
+from stretto.frontends.torch.bounds import with_bounds
 from stretto.frontends.torch.importer import MODEL, Importer, is_users
+from stretto.frontends.torch.intercept import Interceptor
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.source import PLAIN, Source
 from stretto.frontends.torch.symbolic import Translator, Untranslatable
@@ -70,6 +72,9 @@ class _Notes:
         self.decisions: dict[tuple[Any, Any], str] = {}
         self.outputs: list[Any] = []
         self.tree = LEAF
+        self.interceptor = Interceptor()
+        # Export records no casts for an autocast around it, but does for one that it sees being entered.
+        self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
 
     def run(self, traced: tuple[Any, ...]) -> tuple[Any, ...]:
         remaining = iter(traced)
@@ -78,12 +83,21 @@ class _Notes:
             pairs = zip(spec.shape, leaf.shape, strict=True) if spec.dtype else [(spec.value, leaf)]
             self.inputs += [(size, actual) for size, actual in pairs if isinstance(size, Expr)]
         self._declare([(size, actual) for size, actual in self.inputs if isinstance(actual, torch.SymInt)])
-        self.tree = Tree.of(self.source.call(leaves), self.outputs)
+        arguments = self.source.arguments(leaves)
+        before = {name: _contents(value) for name, value in arguments.items()}
+        with ExitStack() as scopes:
+            if self.autocast:
+                scopes.enter_context(torch.autocast(self.source.device.type, self.autocast))
+            scopes.enter_context(self.interceptor)
+            self.tree = Tree.of(self.source.call_with(arguments), self.outputs)
+        if refilled := [name for name, value in arguments.items() if not _unchanged(before[name], _contents(value))]:
+            trees = [Tree.of(arguments[name], self.outputs) for name in refilled]
+            self.tree = Tree("effects", dict, (None, *refilled), (self.tree, *trees))
         for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
             if not isinstance(leaf, (*PLAIN, *_TRACED)):
                 raise StrettoError(
                     f"The model returns a {type(leaf).__name__} as {name}. Return tensors in tuples, lists, "
-                    "dicts or dataclasses (for a transformers model, try `use_cache=False`)."
+                    "dicts or dataclasses."
                 )
         return tuple(leaf for leaf in self.outputs if isinstance(leaf, _TRACED))
 
@@ -92,7 +106,8 @@ class _Notes:
         for size, actual in dynamic:
             self.translate.known[compat.symbol_of(actual)] = size
             low, high = sizes.bounds(size)
-            compat.allow_size(actual, max(low, 1), high)
+            # In a range of 1..2, the first op to ask whether a size is 1 would fix it at 2.
+            compat.allow_size(actual, max(low, 1), max(high, 3))
         first: dict[Any, torch.SymInt] = {}
         for size, actual in sorted(dynamic, key=lambda pair: not isinstance(pair[0], sizes.Symbol)):
             symbol, scale, offset = sizes.linear(size) or (size, 1, 0)
@@ -123,6 +138,15 @@ class _Notes:
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def _contents(value: Any) -> tuple[Tree, list[Any]]:
+    leaves: list[Any] = []
+    return Tree.of(value, leaves), leaves
+
+
+def _unchanged(before: tuple[Tree, list[Any]], after: tuple[Tree, list[Any]]) -> bool:
+    return before[0] == after[0] and all(a is b for a, b in zip(before[1], after[1], strict=True))
+
+
 def _is_traced(spec: Any) -> bool:
     return spec.dtype is not None or isinstance(spec.value, Expr)
 
@@ -136,9 +160,16 @@ def quietly() -> Iterator[None]:
         with redirect_stderr(StringIO()), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # As every RNN does.
             yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
@@ -148,7 +179,7 @@ def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
     source = recorder.notes.source
     specs = [spec for spec in source.signature.inputs if _is_traced(spec)]
     try:
-        with _EXPORTING, quietly(), torch.inference_mode(False), torch.no_grad():
+        with _EXPORTING, quietly(), torch.inference_mode(False), torch.no_grad(), without_autocast():
             examples = tuple(
                 torch.empty(sizes.evaluate_shape(spec.shape, point), dtype=spec.dtype, device=source.device)
                 if spec.dtype
@@ -156,7 +187,11 @@ def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
                 for spec in specs
             )
             dims = tuple(list(map(dim, spec.shape)) if spec.dtype else dim(spec.value) for spec in specs)
-            program = torch.export.export(recorder, examples, dynamic_shapes=(dims,) if point else None, strict=False)
+            # `opt_einsum` would fix every size to choose an order, which the converter does without.
+            with torch.backends.opt_einsum.flags(enabled=False):
+                program = torch.export.export(
+                    recorder, examples, None, dynamic_shapes=(dims,) if point else None, strict=False
+                )
             return without_distant_writes(program)
     except StrettoError:
         raise
@@ -168,12 +203,16 @@ def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
         ]
         where = f" ({frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
         raise ExportError(summarize(error).rstrip(".") + where) from error
+    finally:
+        if shape_env := recorder.notes.translate.shape_env:  # PyTorch's caches keep it, and would keep the model.
+            compat.stop_watching(shape_env)
 
 
 def trace(source: Source, point: Point) -> Trace:
     recorder = _Recorder(source)
     notes, translate = recorder.notes, recorder.notes.translate
-    graph = Importer(translate).program(_export(recorder, point))
+    program = _export(recorder, point)
+    graph = Importer(translate, notes.interceptor.minds_layout).program(program)
     traced_inputs, traced_outputs = iter(graph.inputs), iter(graph.outputs)
     inputs = tuple(next(traced_inputs) if _is_traced(spec) else None for spec in source.signature.inputs)
     outputs = tuple(next(traced_outputs) if isinstance(leaf, _TRACED) else leaf for leaf in notes.outputs)
@@ -204,7 +243,7 @@ def trace(source: Source, point: Point) -> Trace:
             condition = translate.sympy(check.expr)
             (checks if data_dependent_symbols(condition) else guards).append(condition)
     return Trace(
-        replace(graph, inputs=inputs, outputs=outputs, checks=tuple(checks)),
+        with_bounds(replace(graph, inputs=inputs, outputs=outputs, checks=tuple(checks))),
         notes.tree,
         {c: where for c, where in decisions.items() if c is not True and not data_dependent_symbols(c)},
         [guard for guard in dict.fromkeys(guards) if isinstance(guard, Expr)],

@@ -1,0 +1,53 @@
+"""What it takes to write a converter for an op of your own. The modules behind these names may change."""
+
+from collections.abc import Callable
+from typing import Any
+
+import stretto.converters  # noqa: F401 (so that a clash with a built-in converter shows at once)
+from stretto import compat
+from stretto.builder.elementwise import activation, maximum, minimum, reduce, unary, where
+from stretto.builder.layout import concat, expand, gather, iota, narrow
+from stretto.builder.value import Value, equal
+from stretto.converters import registry
+from stretto.converters.matmul import product as matmul
+from stretto.converters.registry import Function
+from stretto.errors import Unsupported
+
+__all__ = [
+    "Unsupported",
+    "Value",
+    "activation",
+    "concat",
+    "converts",
+    "equal",
+    "expand",
+    "gather",
+    "iota",
+    "matmul",
+    "maximum",
+    "minimum",
+    "narrow",
+    "reduce",
+    "unary",
+    "where",
+]
+
+
+def converts(*ops: Any) -> Callable[[Function], Function]:
+    """Register the decorated function as the converter for these ops.
+
+    An op is what `torch.library.custom_op` returns, an overload such as `torch.ops.my.op.default`, or
+    `torch.ops.my.op` if it has only one.
+
+    The function gets the op's arguments in the schema's order, with a `Value` for each tensor. A
+    keyword-only parameter `out` gets the result's `dtype` and `shape`. It returns a `Value` for each
+    result and then for each argument that the op writes to, or it raises `Unsupported` to leave that
+    call to PyTorch.
+    """
+    return registry.converts(*map(_overload, ops))
+
+
+def _overload(op: Any) -> Any:
+    if isinstance(op, compat.OpOverloadPacket) and len(op.overloads()) == 1:
+        return getattr(op, op.overloads()[0])
+    return compat.overload_of(op) or op

@@ -1,0 +1,119 @@
+"""Watches a model's calls as it is traced, and swaps ops whose shapes PyTorch traces wrongly.
+
+PyTorch finds a recurrent network's shapes by unrolling it, which fixes the length. It also forgets that
+`masked_select` broadcasts and that `unique` counts in int64, and torchvision declares that `nms` keeps at
+least two boxes. Each is traced as a double that has the same schema and only a rule for shapes. The
+importer puts the original back, so no double is ever run or saved.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from stretto import compat
+
+aten = torch.ops.aten
+RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+ORIGINALS: dict[Any, Any] = {}
+"""The op that each double stands for."""
+
+_LAYOUT_CALLS = (torch.Tensor.stride, torch.Tensor.contiguous, torch.Tensor.storage_offset, aten.contiguous.default)
+_LIBRARY = torch.library.Library("stretto_trace", "DEF")
+_DOUBLES: dict[Any, Any] = {}
+
+
+def _recurrent_shapes(x: torch.Tensor, first: Any, weights: list[torch.Tensor], *options: Any) -> tuple[Any, ...]:
+    *_, bidirectional, batch_first = options
+    states = first if isinstance(first, list | tuple) else [first]
+    torch._check(x.shape[int(batch_first)] > 0, lambda: "a recurrent network needs at least one step")
+    torch._check(x.dtype == weights[0].dtype, lambda: f"the input is {x.dtype}, and the weights {weights[0].dtype}")
+    output = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + bidirectional))
+    return output, *(x.new_empty(state.shape) for state in states)
+
+
+def _some(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size())
+
+
+def _unique_shapes(x: torch.Tensor, dim: int | None, indexed: bool) -> tuple[torch.Tensor, ...]:
+    count = torch.library.get_ctx().new_dynamic_size()
+    shape, places = [count], x.shape
+    if dim is not None:
+        shape, places = list(x.shape), x.shape[dim : dim + 1 or None]
+        shape[dim] = count
+    return x.new_empty(shape), *(x.new_empty(s if indexed else 0, dtype=torch.int64) for s in (places, count))
+
+
+def _define_double(op: Any, shapes: Callable[..., Any], *spellings: Any) -> Any:
+    name, signature = op.overloadpacket.__name__, str(compat.schema(op))
+    _LIBRARY.define(name + signature[signature.index("(") :])
+    double = getattr(torch.ops.stretto_trace, name).default
+    torch.library.register_fake(double, shapes, lib=_LIBRARY)
+    _DOUBLES.update(dict.fromkeys(spellings, double))
+    ORIGINALS[double] = op
+    return double
+
+
+for _op in RECURRENT:
+    _define_double(_op, _recurrent_shapes, _op, _op.overloadpacket, getattr(torch, _op.overloadpacket.__name__))
+_define_double(aten.masked_select.default, _some, torch.masked_select, torch.Tensor.masked_select)
+_UNIQUE = _define_double(
+    aten._unique2.default, lambda x, _=True, inverse=False, counts=False: _unique_shapes(x, None, inverse)
+)
+_UNIQUE_ALONG = _define_double(aten.unique_dim.default, lambda x, dim, *_: _unique_shapes(x, dim, True))
+_RUNS = _define_double(
+    aten.unique_consecutive.default, lambda x, inverse=False, counts=False, dim=None: _unique_shapes(x, dim, inverse)
+)
+
+
+def _unique(
+    in_runs: bool,
+    x: torch.Tensor,
+    *,
+    return_inverse: bool,
+    return_counts: bool,
+    dim: int | None,
+    **order: bool,
+) -> Any:
+    # Devices differ in what they give for a result that is not asked for, unless neither is.
+    indexed = return_inverse or return_counts or dim is not None
+    if in_runs:
+        values, places, counts = _RUNS(x, indexed, indexed, dim)
+    elif dim is None:
+        values, places, counts = _UNIQUE(x, order["sorted"], indexed, indexed)
+    else:
+        values, places, counts = _UNIQUE_ALONG(x, dim, order["sorted"], True, True)
+    return (
+        (values, *[places] * return_inverse, *[counts] * return_counts) if return_inverse or return_counts else values
+    )
+
+
+_DOUBLES |= dict.fromkeys((torch.unique, torch.Tensor.unique), partial(_unique, False))
+_DOUBLES |= dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), partial(_unique, True))
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.minds_layout = False
+        """Whether the model has asked for a tensor's strides, or made sure of them."""
+        if (nms := getattr(torch.ops.torchvision, "nms", None)) and nms not in _DOUBLES:
+            _define_double(nms.default, lambda boxes, *_: _some(boxes).long(), nms, nms.default)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():  # Which reads the bodies of `torch.cond` and its kin.
+            self.minds_layout = self.minds_layout or func in _LAYOUT_CALLS
+            if func in _DOUBLES and _fits_double(args, kwargs or {}):
+                func = _DOUBLES[func]
+            elif isinstance(func, compat.HigherOrderOperator):
+                func = compat.as_plain_writes(func)
+        return func(*args, **(kwargs or {}))
+
+
+def _fits_double(args: Any, kwargs: dict[str, Any]) -> bool:
+    if len(args) > 3:  # A recurrent network. Packed sequences have no double, and autocast knows only the original.
+        return not isinstance(args[3], list | tuple) and not torch.is_autocast_enabled(args[0].device.type)
+    return bool(args) and "out" not in kwargs

@@ -1,0 +1,91 @@
+"""What a call does to its arguments and to the model's buffers."""
+
+import pytest
+import torch
+from torch import nn
+
+import stretto
+from tests.harness import DEVICE, TF32, Fn, assert_same, check
+
+
+class Memory(nn.Module):
+    """A key cache with a position of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(8, 3))
+        self.register_buffer("used", torch.tensor(0), persistent=False)
+        self.register_buffer("last", torch.zeros(3))
+        self.eval()
+
+    def forward(self, x):
+        previous = self.last.clone()
+        self.keys.index_copy_(0, self.used + torch.arange(x.shape[0]), x)
+        self.used += x.shape[0]
+        self.last = x[-1]
+        return x @ self.keys.T + previous.sum()
+
+
+def test_buffers_carry_over_between_calls():
+    fast = check(Memory(), *(torch.randn(n, 3) for n in (3, 1, 1, 2)), shapes=["1..4,3"], float32=TF32)
+    assert len(fast.report.engines) == 1
+
+
+def test_inputs_written_by_slice_index_and_swap():
+    def f(keys, values, fresh, position):
+        keys[:, position] = fresh
+        values[:, 1 : 1 + fresh.shape[1]] += fresh
+        spare = keys[0].clone()
+        keys[0], values[0] = values[0], spare
+        return keys.sum(1), values
+
+    calls = [(torch.randn(2, 6, 3), torch.randn(2, 6, 3), torch.randn(2, n, 3), torch.randperm(6)[:n]) for n in (3, 2)]
+    check(f, *calls, shapes={"fresh": "2,n=2..4,3", "position": "n"})
+
+
+def test_write_at_a_position_read_from_a_tensor_is_one_engine():
+    def f(cache, fresh, position):
+        start = position.item()
+        torch._check(start >= 0)
+        torch._check(start <= 4)
+        cache.narrow(0, start, 2).copy_(fresh * 2)
+        return cache.sum(0)
+
+    calls = [(torch.randn(6, 3), torch.randn(2, 3), torch.tensor(start)) for start in (1, 4, 0)]
+    assert len(check(f, *calls, fallback=True).report.engines) == 1
+
+
+def test_written_input_may_be_a_view_but_not_overlap_another():
+    def f(a, b):
+        a.mul_(2)
+        return a + b
+
+    fast = stretto.compile(Fn(f), (torch.ones(3), torch.ones(3)))
+    both = torch.arange(6.0, device=DEVICE).view(3, 2)
+    assert fast(*both.unbind(1)).tolist() == [1, 7, 13]
+    assert both.tolist() == [[0, 1], [4, 3], [8, 5]]
+    with pytest.raises(stretto.StrettoError, match="shares that memory"):
+        fast(both[:, 0], both.view(-1)[:3])
+
+
+def test_running_statistics_are_updated():
+    def f(x, mean, variance, other_mean, other_variance):
+        y = nn.functional.instance_norm(x, mean, variance)
+        return y, nn.functional.batch_norm(x, other_mean, other_variance, training=True)
+
+    check(f, (torch.randn(2, 3, 4), *torch.rand(4, 3).clone().unbind()), fallback=True)
+
+
+def test_lists_and_dicts_are_refilled():
+    def f(x, past, notes):
+        past[0] = torch.cat([past[0], x])
+        past.append(x * 2)
+        notes["mean"] = past[0].mean()
+        del notes["old"]
+        return x + 1
+
+    calls = [(torch.randn(1, 2), [torch.randn(n, 2)], {"old": torch.ones(1)}) for n in (3, 5)]
+    fast = stretto.compile(Fn(f), calls[0], shapes={"past[0]": "2..5,2"}, fallback=False)
+    for x, past, notes in calls:
+        ours = x.to(DEVICE), [past[0].to(DEVICE)], {"old": notes["old"].to(DEVICE)}
+        assert_same((fast(*ours), ours), (f(x, past, notes), (x, past, notes)))
