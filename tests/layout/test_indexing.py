@@ -161,3 +161,9 @@ def test_adding_bools():
         return [x.index_add(0, i, ~x, alpha=alpha) for alpha in (False, True)]
 
     check(f, (sample(5, 5, dtype=torch.bool), torch.tensor([0, 0, 3, 4, 3])))
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype")
+def test_a_uint8_index_is_a_mask():
+    mask = torch.tensor([0, 0, 1, 1], dtype=torch.uint8)
+    check(lambda x, mask: x.index_put((mask,), x[0]), (sample(4, 3), mask), fallback=True)

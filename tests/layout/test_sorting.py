@@ -82,3 +82,12 @@ def test_searches():
 
 def test_isin_of_many():
     check(lambda x, among: torch.isin(x, among), (torch.randint(0, 9000, (3000,)), torch.randint(0, 9000, (2000,))))
+
+
+def test_sorting_and_summing_what_may_be_nothing():
+    def f(x):
+        kept = x[x > 0]
+        return kept.sort(), torch.zeros_like(x).index_add(0, kept.long(), kept), torch.bucketize(x, kept.sort().values)
+
+    x = torch.tensor([2.5, -1, 0.5, 2.25, -3])
+    check(f, x, -x.abs(), x.abs(), fallback=True)

@@ -90,3 +90,8 @@ def gather_elements(x: Value, dim: int, indices: Value) -> Value:
 def scatter_elements(x: Value, dim: int, indices: Value, updates: Value) -> Value:
     """As `torch.scatter`, where the indices broadcast to the updates."""
     return emit(layers.ScatterElements(x.axis(dim)), x, expand(indices, updates.shape), updates)
+
+
+def not_empty(x: Value, axis: int, value: Operand = 0) -> Value:
+    """`x`, with one element along the axis where it would have none."""
+    return pad(x, {axis: (0, sizes.maximum(1 - x.shape[axis], 0))}, value=value)

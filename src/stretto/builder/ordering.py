@@ -6,7 +6,18 @@ from collections.abc import Callable
 import torch
 
 from stretto.builder.elementwise import minimum, reduce, unary, where
-from stretto.builder.layout import along, expand, full, gather, gather_elements, iota, narrow, pad, scatter_elements
+from stretto.builder.layout import (
+    along,
+    expand,
+    full,
+    gather,
+    gather_elements,
+    iota,
+    narrow,
+    not_empty,
+    pad,
+    scatter_elements,
+)
 from stretto.builder.value import Value, binary, emit_all, equal
 from stretto.errors import Unsupported
 from stretto.ir import layers, sizes
@@ -72,9 +83,9 @@ def order(x: Value, k: Size, largest: bool) -> Value:
     *leading, length = x.shape
     if length == 1:
         return expand(iota(k), (*leading, k))
-    keys = _keys(x).reshape(math.prod(leading), length)
+    keys = not_empty(_keys(x).reshape(math.prod(leading), length), 1)
     if sizes.known(k <= layers.MAX_TOP_K):
-        found = emit_all(layers.TopK(k, 1, largest), keys)[1]
+        found = emit_all(layers.TopK(sizes.maximum(k, 1), 1, largest), keys)[1]
     else:
-        found = narrow(_merged_order(keys, largest), 1, 0, k)
-    return found.reshape(*leading, k)
+        found = _merged_order(keys, largest)
+    return narrow(found, 1, 0, k).reshape(*leading, k)

@@ -52,7 +52,7 @@ def embedding_bag(
 def padded_embedding_bag(table: Value, *args: Any, out: tuple[Var, ...]) -> list[Value | None]:
     """In this overload alone, a negative padding index counts from the back."""
     *others, padding = args
-    arguments = [*others, -1 if padding is None else padding % table.shape[0]]
+    arguments: list[Any] = [*others, -1 if padding is None else padding % table.shape[0]]
     return embedding_bag(table, *arguments, out=out)
 
 

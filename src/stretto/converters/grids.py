@@ -67,7 +67,8 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: b
 @converts(aten.affine_grid_generator.default)
 def affine_grid(theta: Value, size: list[Size], align_corners: bool, *, out: Var) -> Value:
     """Term by term, since a matrix product would round the coordinates to TF32."""
-    batch, *extents, count = out.shape
+    batch, *extents, _ = out.shape
+    count = len(extents)
     theta = theta.widened()
 
     def column(index: int) -> Value:

@@ -1,7 +1,7 @@
 """Pooling in one to three dimensions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Literal
@@ -34,14 +34,13 @@ class _Slide:
     step: int
     padding: int
     gap: int
+    ceil_mode: bool
 
     @property
     def after(self) -> Size:
         """The padding behind, which in ceil mode the last window may pass."""
         reach = (self.count - 1) * self.step + (self.length - 1) * self.gap + 1
-        most = self.size + 2 * self.padding - (self.length - 1) * self.gap - 1
-        fits = self.count == most // self.step + 1
-        return self.padding if fits else sizes.maximum(reach - self.padding - self.size, 0)
+        return sizes.maximum(reach - self.padding - self.size, self.padding) if self.ceil_mode else self.padding
 
     def windows(self) -> Windows:
         positions = windows.sliding(self.count, self.length, self.step, self.gap) - self.padding
@@ -53,9 +52,14 @@ class _Slide:
         return minimum(start + self.length, self.size + edge) - maximum(start, -edge)
 
 
-def _slides(count: int, x: Value, out: Var, kernel: Sizes, stride: Sizes, *others: Sizes) -> list[_Slide]:
-    geometry = zip(*(per_axis(given, count) for given in (kernel, stride or kernel, *others)), strict=True)
-    return [_Slide(axis, x.shape[axis], out.shape[axis], *given) for axis, given in enumerate(geometry, x.rank - count)]
+def _slides(
+    count: int, x: Value, out: Var, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> list[_Slide]:
+    geometry = zip(*(per_axis(given, count) for given in (kernel, stride or kernel, padding, dilation)), strict=True)
+    return [
+        _Slide(axis, x.shape[axis], out.shape[axis], length, step, edge, gap, ceil_mode)
+        for axis, (length, step, edge, gap) in enumerate(geometry, x.rank - count)
+    ]
 
 
 def _native(x: Value, slides: Sequence[_Slide]) -> bool:
@@ -90,7 +94,7 @@ def avg_pool(
     *,
     out: Var,
 ) -> Value:
-    slides = _slides(count, x, out, kernel, stride, padding, 1)
+    slides = _slides(count, x, out, kernel, stride, padding, 1, ceil_mode)
     volume = math.prod(slide.length for slide in slides)
     whole = all(sizes.known(s.after <= s.padding) and (count_padding or not s.padding) for s in slides)
     covered: Operand = divisor or volume
@@ -104,8 +108,10 @@ def avg_pool(
     return binary("div", x, covered)
 
 
-def max_pool(count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, *, out: Var) -> Value:
-    slides = _slides(count, x, out, kernel, stride, padding, dilation)
+def max_pool(
+    count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool, *, out: Var
+) -> Value:
+    slides = _slides(count, x, out, kernel, stride, padding, dilation, ceil_mode)
     if _native(x, slides):
         return _pool("max", x, slides)
     for slide in slides:
@@ -132,10 +138,18 @@ def _max_and_where(x: Value, spatial: Sequence[Windows]) -> tuple[Value, Value]:
 
 
 def max_pool_with_indices(
-    count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, *, out: tuple[Var, Var]
+    count: int,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    *,
+    out: tuple[Var, Var],
 ) -> tuple[Value, Value]:
-    slides = _slides(count, x, out[0], kernel, stride, padding, dilation)
-    values = max_pool(count, x, kernel, stride, padding, dilation, out=out[0])  # Often all that is used.
+    slides = _slides(count, x, out[0], kernel, stride, padding, dilation, ceil_mode)
+    values = max_pool(count, x, kernel, stride, padding, dilation, ceil_mode, out=out[0])  # Often all that is used.
     return values, _max_and_where(x, [slide.windows() for slide in slides])[1]
 
 
@@ -168,14 +182,15 @@ def adaptive_avg_pool(count: int, x: Value, *, out: Var) -> Value:
     return x
 
 
+_FAMILIES: dict[str, Callable[..., Any]] = {
+    "avg_pool{}d": avg_pool,
+    "max_pool{}d": max_pool,
+    "max_pool{}d_with_indices": max_pool_with_indices,
+    "adaptive_avg_pool{}d": adaptive_avg_pool,
+    "adaptive_max_pool{}d": adaptive_max_pool,
+}
 for _count in (1, 2, 3):
-    for _name, _function in {
-        f"avg_pool{_count}d": avg_pool,
-        f"max_pool{_count}d": max_pool,
-        f"max_pool{_count}d_with_indices": max_pool_with_indices,
-        f"adaptive_avg_pool{_count}d": adaptive_avg_pool,
-        f"adaptive_max_pool{_count}d": adaptive_max_pool,
-    }.items():
-        converts(getattr(aten, _name).default)(partial(_function, _count))  # type: ignore[arg-type]
+    for _name, _function in _FAMILIES.items():
+        converts(getattr(aten, _name.format(_count)).default)(partial(_function, _count))
 for _count in (2, 3):
     converts(getattr(aten, f"_adaptive_avg_pool{_count}d").default)(partial(adaptive_avg_pool, _count))

@@ -16,7 +16,7 @@ from stretto.converters.indexing import Selection, from_front
 from stretto.converters.registry import aten, converts
 from stretto.converters.shape import position, slice_start
 from stretto.errors import Unsupported
-from stretto.ir import layers, sizes
+from stretto.ir import layers
 from stretto.ir.layers import replaced
 from stretto.ir.sizes import Shape, Size
 
@@ -109,7 +109,7 @@ def put(x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
 def _dealt(values: Value, axis: int, mask: Value) -> Value:
     """For each element of a flat mask, the slice of `values` that is its turn if it is set."""
     turns = emit(layers.CumSum(0), mask.to(torch.int32)) - 1
-    return windows.read(values if sizes.known(values.shape[axis] > 0) else pad(values, {axis: (0, 1)}), axis, turns)
+    return windows.read(layout.not_empty(values, axis), axis, turns)
 
 
 @converts(aten.masked_scatter.default)
