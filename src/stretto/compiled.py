@@ -45,6 +45,7 @@ class CompiledModule(Runner):
         how["device"] = self._device
         self._notes = dict(notes or {})
         self._swapping = threading.Lock()
+        self.register_load_state_dict_pre_hook(_refuse_weights)
 
     @property
     def report(self) -> Report:
@@ -138,6 +139,12 @@ class CompiledModule(Runner):
         file = io.BytesIO()
         self.save(file)
         return _unpickle, (file.getvalue(), self._store is not None)
+
+
+def _refuse_weights(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """With `strict=False`, PyTorch would drop them without a word."""
+    if any(name.startswith(prefix) for name in state):
+        raise StrettoError("A compiled model's weights are inside its engines. Call its `swap_weights` to change them.")
 
 
 def _unpickle(content: bytes, cache: bool) -> CompiledModule:

@@ -120,7 +120,8 @@ def test_fuzzed_bytes_are_refused_unless_every_member_is_intact(content):
 
 
 @pytest.mark.filterwarnings("ignore::stretto.StrettoWarning")
-def test_fuzzed_json_with_matching_checksums_raises_nothing_but_our_error(content):
+def test_fuzzed_json_with_matching_checksums_raises_nothing_but_our_error(content, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Loading engines so often takes long.
     rng, text = random.Random(2), members_of(content)["program.json"]
     junk = [None, True, -1, 2**64, 0.5, "", "eval", [], [[]], {}, {"$": "ref", "to": 1}, {"$": "list", "items": []}]
     refused = 0

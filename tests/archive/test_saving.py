@@ -68,7 +68,10 @@ banned = ("tests", *(f"stretto.{name}" for name in "api compiler frontends passe
 assert not [name for name in sys.modules if name.startswith(banned)]
 pickle.dump(result, open("result.pickle", "wb"))
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONPATH": search_path}, check=True
+    )
     result = pickle.loads((tmp_path / "result.pickle").read_bytes())
     assert (type(result), type(result.extremes)) == (Record, Row)
     assert_same(flat(result), flat(Everything()(*arguments)))

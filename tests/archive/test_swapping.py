@@ -88,6 +88,9 @@ def test_wrong_weights_are_refused_and_change_nothing(fast, original, tmp_path):
     ]:
         with pytest.raises(StrettoError, match=problem):
             fast.swap_weights(weights)
+    with pytest.raises(StrettoError, match="swap_weights"):
+        fast.load_state_dict(state, strict=False)
+    nn.Sequential(fast, nn.Linear(1, 1)).load_state_dict({"1.weight": torch.ones(1, 1), "1.bias": torch.ones(1)})
     assert_like(fast, original[1])
 
 
@@ -143,6 +146,34 @@ def test_listed_sizes_and_options_survive_saving_and_swapping():
     fast.swap_weights(tuned := Tied())
     assert len(fast.report.engines) == 2 and not fast._cuda_graphs
     assert_like(fast, tuned)
+
+
+class Roundabout(nn.Module):
+    """Reaches its weights by other routes than their own names."""
+
+    def __init__(self, route):
+        super().__init__()
+        self.rnn, self.linear = nn.GRU(3, 3), nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+        self.weight = nn.Parameter(torch.randn(3, 3))
+        self.held = [route(self.weight)]
+        self.eval()
+
+    def forward(self, x):
+        return self.linear(self.rnn(x)[0]) @ self.held[0]
+
+
+@pytest.mark.parametrize("form", ["module", "exported"])
+def test_weights_that_are_reached_by_another_route_are_swapped_too(form):
+    model, tuned, x = Roundabout(torch.detach), Roundabout(torch.detach), torch.randn(2, 3)
+    fast = stretto.compile(model if form == "module" else torch.export.export(model, (x,)), x)
+    fast.swap_weights(tuned.state_dict())
+    assert_same(fast(x), tuned(x).detach(), TF32)
+
+
+def test_a_kept_view_of_a_weight_is_refused():
+    model = Roundabout(lambda weight: weight.detach().T)
+    with pytest.raises(StrettoError, match="view of 'weight'"):
+        stretto.compile(model, torch.randn(2, 3)).swap_weights(model)
 
 
 def test_a_buffer_that_calls_update_goes_on_unless_it_is_given(saved):

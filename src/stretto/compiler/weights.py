@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from stretto import compat
 from stretto.archive.walk import rewritten
 from stretto.aten.graph import Var
 from stretto.compiler.options import Options
@@ -34,36 +35,47 @@ class Recipe:
     """For the name of each of the model's tensors, all the names that it goes by."""
     dropped: tuple[str, ...]
     """The weights whose `Var`s hold no data."""
+    viewed: tuple[str, ...]
+    """The weights that the trace also reads through a view that was made before it."""
 
     @classmethod
     def of(cls, source: Source, captured: Capture, options: Options) -> "Recipe":
         tensors = _tensors_of(source.module)
         groups: defaultdict[Any, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
-            dense = tensor.layout == torch.strided and tensor.numel()
-            groups[(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else id(tensor)].append(
-                name
-            )
+            groups[_place(tensor)].append(name)
         checkpointed = source.module.state_dict(keep_vars=True)
         aliases: dict[str, tuple[str, ...]] = {name: (name,) for name in checkpointed}
         aliases |= {name: tuple(group) for group in groups.values() for name in group}
+        weights = {name: _place(tensor) for name, tensor in tensors.items() if name in checkpointed}
+        by_place = {place: name for name, place in weights.items()}
+        by_storage = {place[0]: name for name, place in weights.items()}
         dropped: dict[str, None] = {}
+        viewed: dict[str, None] = {}
 
         def release(var: Var) -> Var:
             if var.data is None:
                 return var
-            if var.name in tensors and var.name in checkpointed:
-                dropped[var.name] = None
-                return replace(var, data=None)
+            # A model may reach a weight by another route, such as a list that holds it.
+            if name := var.name if var.name in weights else by_place.get(_place(var.data)):
+                dropped[name] = None
+                return replace(var, data=None, name=name)
+            if name := by_storage.get(_place(var.data)[0]):
+                viewed[name] = None
             return replace(var, data=var.data.to("cpu", copy=True))
 
-        return cls(rewritten(captured, Var, release), options, aliases, tuple(dropped))
+        return cls(rewritten(captured, Var, release), options, aliases, tuple(dropped), tuple(viewed))
 
     def filled(self, weights: Weights) -> Capture:
         """The trace with `weights` in it, which it aliases."""
         return self.fill(read_weights(weights))
 
     def fill(self, given: Mapping[str, Any]) -> Capture:
+        if self.viewed:
+            raise StrettoError(
+                f"The model keeps a view of {_some(list(self.viewed))} in an attribute, which a swap would leave "
+                "with the old values. Take the view inside `forward`, or compile the new model itself."
+            )
         if unknown := [name for name in given if name not in self.aliases]:
             raise StrettoError(
                 f"The model has no weights called {_some(unknown)}; its own are {_some(list(self.aliases))}. "
@@ -105,6 +117,13 @@ TRACE_KINDS = (Recipe, Capture, Path, Options)
 
 def _some(names: list[Any]) -> str:
     return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same elements in memory. The first item stands for that memory."""
+    if tensor.layout != torch.strided:
+        return (id(tensor),)
+    return compat.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
