@@ -159,11 +159,12 @@ def llama(name, model):
     cache = model(**example).past_key_values
     example = {**prompt(2, 1), "attention_mask": prompt(2, 9)["attention_mask"], "position_ids": positions(2, 1)}
     batch, past = torch.export.Dim("b", min=1, max=4), torch.export.Dim("past", min=2, max=127)
+    held = {0: batch, 2: past}
     shapes = {
         "input_ids": {0: batch},
         "attention_mask": {0: batch, 1: past + 1},
         "position_ids": {0: batch},
-        "past_key_values": {"layers": [dict.fromkeys(("keys", "values"), {0: batch, 2: past})] * len(cache.layers)},
+        "past_key_values": {"layers": [{"keys": held, "values": held}] * len(cache.layers)},
     }
     decode = later.compile(model, {**example, "past_key_values": cache, "use_cache": True}, dynamic_shapes=shapes)
 

@@ -70,7 +70,12 @@ def as_plain_writes(op: HigherOrderOperator) -> Callable[..., Any]:
     """`op`, or if it is `auto_functionalized_v2`, the clones and the writing op that it stands for."""
     from torch._higher_order_ops import auto_functionalize  # noqa: PLC0415 (slow, and loading needs none)
 
-    return auto_functionalize.auto_functionalized_v2_dense if op is auto_functionalize.auto_functionalized_v2 else op
+    def plain(writing: Any, *, _all_bases: list[Any], **kwargs: Any) -> Any:
+        # Its own way to clone, by `as_strided`, cannot be made functional again.
+        clones = [base if base is None else base.clone() for base in _all_bases]
+        return auto_functionalize.auto_functionalized_v2_dense(writing, (), _all_bases=clones, **kwargs)
+
+    return plain if op is auto_functionalize.auto_functionalized_v2 else op
 
 
 def symbol_of(size: Any) -> Any:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import stretto
 from stretto import extend
-from tests.harness import DEVICE, TF32, Fn, check
+from tests.harness import DEVICE, TF32, Fn, assert_same, check
 
 
 def define(name, mutates=(), **options):
@@ -35,7 +35,7 @@ accumulate.register_fake(lambda x, total: torch.empty_like(total))
 @define("halve", ["parts"])
 def halve(parts: list[Tensor]) -> None:
     for part in parts:
-        part /= 2
+        part.div_(2)
 
 
 @define("centre", ["x"])
@@ -139,3 +139,13 @@ def test_in_fp32_keeps_what_fp16_overflows():
 def test_names_that_match_nothing(wrong):
     with pytest.raises(stretto.StrettoError, match="submodule"):
         stretto.compile(nn.Sequential(nn.Linear(4, 4)).eval(), (torch.randn(2, 4),), in_fp32=wrong)
+
+
+def test_writing_op_in_a_program_that_is_already_functional():
+    def f(x, totals):
+        return accumulate(x, totals[1]) + totals
+
+    x, totals = torch.randn(4), torch.randn(3, 4)
+    fast = stretto.compile(torch.export.export(Fn(f), (x, totals.clone())).run_decompositions())
+    ours = totals.to(DEVICE, copy=True)
+    assert_same((fast(x.to(DEVICE), ours), ours), (f(x, totals), totals))

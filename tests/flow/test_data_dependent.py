@@ -49,10 +49,10 @@ def test_layers_after_an_empty_selection():
 
     def f(x):
         rows = x[x[:, 0] > 0]
-        return (rows @ weight).softmax(-1), rows.sum(0), rows.mean(0), torch.cat([rows, x]), rows[:2], rows[1:] * 2
+        return (rows @ weight).softmax(-1), rows.sum(0), rows.mean(0), torch.cat([rows, x]), rows[:2], rows[-3::2] * 2
 
     fast = check(f, *some_none_all(6, 3), fallback=True, float32=4e-3)
-    assert [fallback.op for fallback in fast.report.fallbacks if "slice" not in fallback.op] == ["aten.index.Tensor"]
+    assert counts(fast) == (2, 1)
 
 
 def test_pointwise_work_moves_before_the_selection():
@@ -70,10 +70,27 @@ def test_totals_of_a_selection_need_no_break():
     assert counts(check(f, *some_none_all(5, 3), shapes=["2..8,3"])) == (1, 0)
 
 
+def test_updating_a_selection_needs_no_break():
+    def f(x):
+        y, positive = x.clone(), x > 0
+        y[positive] = x[positive].log()
+        y[x[:, 0] < 0] *= 2
+        return y
+
+    assert counts(check(f, *some_none_all(5, 3), shapes=["2..8,3"])) == (1, 0)
+
+
+def test_slice_up_to_a_number_from_the_data():
+    def f(x, k):
+        return x[: k.item()] * 2, x[k.item() :].sum()
+
+    assert counts(check(f, *[(torch.randn(5), torch.tensor(k)) for k in (1, 9, 0, -2, -9)], fallback=True)) == (1, 1)
+
+
 def test_numbers_stay_in_the_engine():
     def f(x, k):
         n, top = k.item(), x.max().item()
-        return x / (top + 1), x + n // 2 + n % 3, x[n], torch.full((2,), n)
+        return x / (top + 1), x + n // 2 + n % 3, x[n], x[:, k % 2], torch.full((2,), n)
 
     check(f, *[(torch.rand(5, 2), torch.tensor(k)) for k in (1, 4, -2)])
 

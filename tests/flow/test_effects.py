@@ -89,3 +89,39 @@ def test_lists_and_dicts_are_refilled():
     for x, past, notes in calls:
         ours = x.to(DEVICE), [past[0].to(DEVICE)], {"old": notes["old"].to(DEVICE)}
         assert_same((fast(*ours), ours), (f(x, past, notes), (x, past, notes)))
+
+
+class Stateful(nn.Module):
+    def __init__(self, step, as_buffer):
+        super().__init__()
+        self.step = step
+        (self.register_buffer if as_buffer else self.__setattr__)("state", torch.ones(2))
+        self.eval()
+
+    def forward(self, x):
+        before = self.state
+        self.state = self.step(self.state, x)
+        return before, self.state.sum()
+
+
+def test_assigning_to_a_buffer_of_a_submodule():
+    check(nn.Sequential(Stateful(torch.add, True)).eval(), *torch.randn(3, 2))
+
+
+def test_buffer_written_at_some_sizes_is_current_at_all():
+    model = Stateful(lambda state, x: state + x[0] if x.shape[0] == 1 else state, True)
+    check(model, *(torch.randn(n, 2) for n in (3, 1, 2, 1, 3)), shapes=["1..3,2"])
+
+
+def test_writing_to_a_plain_attribute_is_refused():
+    with pytest.raises(stretto.StrettoError, match="register it as buffer"):
+        stretto.compile(Stateful(torch.Tensor.add_, False), (torch.ones(2),))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(("step", "as_buffer"), [(torch.add, False), (lambda *both: torch.cat(both), True)])
+def test_state_that_cannot_be_kept_is_refused(step, as_buffer):
+    model = Stateful(step, as_buffer)
+    with pytest.raises(stretto.StrettoError, match="reads 'state' and then replaces it"):
+        stretto.compile(model, (torch.ones(2),))
+    assert model.state.tolist() == [1, 1]

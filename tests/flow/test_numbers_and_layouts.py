@@ -34,10 +34,11 @@ def test_rotary_embedding(dtype):
 def test_complex_inputs_outputs_and_arithmetic():
     def f(a, b, x):
         return (
-            a * b + 2, a - b.conj() * 1j, torch.add(a, x, alpha=2), x * a, a / b, a / x, 3 / (b * 1e25), -a.T, a.abs(), b.angle(),
+            a * b + 2, a - b.conj() * 1j, torch.add(a, x, alpha=2), x * a, a / b, a / x, 3 / (b * 1e25),
+            -a.T, a.abs(), b.angle(),
             (a * 0.1).exp(), a.real - a.imag, torch.complex(x, x[0]), torch.polar(x.abs(), x), torch.cat([a, x]),
-            torch.stack([a, a * a], -1), a.sum(0), a.mean(), torch.where(x > 0, a, x), x.to(torch.complex64), a[1:, ::2],
-            torch.zeros_like(a), a, a.flip(0).unsqueeze(1).expand(-1, 2, -1),
+            torch.stack([a, a * a], -1), a.sum(0), a.mean(), torch.where(x > 0, a, x), x.to(torch.complex64),
+            a[1:, ::2], torch.zeros_like(a), a, a.flip(0).unsqueeze(1).expand(-1, 2, -1),
         )  # fmt: skip
 
     calls = [(z(n, 3), z(3).conj(), torch.randn(n, 3)) for n in (4, 2)]

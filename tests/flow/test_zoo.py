@@ -47,7 +47,10 @@ def t5():
 
 small_images = partial(zoo.images, size=28)
 SHRUNK = {
-    "efficientnet": (small_images, lambda: zoo.lively(efficientnet.EfficientNet([efficientnet.MBConvConfig(2, 3, 1, 8, 8, 2)], 0.2))),
+    "efficientnet": (
+        small_images,
+        lambda: zoo.lively(efficientnet.EfficientNet([efficientnet.MBConvConfig(2, 3, 1, 8, 8, 2)], 0.2)),
+    ),
     "convnext": (small_images, lambda: zoo.lively(convnext.ConvNeXt([convnext.CNBlockConfig(8, None, 2)]))),
     "swin": (small_images, lambda: swin_transformer.SwinTransformer([2, 2], 8, [2, 1], [2, 2], [4, 4])),
     "dinov2": (small_images, lambda: hf.Dinov2Model(hf.Dinov2Config(**ENCODER, image_size=70, patch_size=14))),
@@ -56,7 +59,7 @@ SHRUNK = {
     "whisper": (zoo.whisper, whisper),
     "wav2vec2": (zoo.wav2vec2, wav2vec2),
     "llama": (zoo.llama, llama),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", SHRUNK)

@@ -181,6 +181,8 @@ def _check_types(node: Node) -> None:
         raise Unsupported("it reads a number out of a tensor")
     if data_dependent_symbols(node.results) - data_dependent_symbols(node.args):
         raise Unsupported("the size of its result depends on the data")
+    if "index_put" in str(node.op) and any(getattr(i, "dtype", None) == torch.uint8 for i in leaves(node.args[1:-2])):
+        raise Unsupported("it takes a uint8 tensor as a mask; use a bool one")  # A converter would see int32.
     for var in (*node.inputs, *node.outputs):
         if not all(math.isfinite(sizes.bounds(size)[1]) for size in var.shape):
             raise Unsupported("one of its sizes has no upper bound; give it one with `torch._check`")

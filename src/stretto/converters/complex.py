@@ -12,10 +12,14 @@ from stretto.builder.value import Value, equal
 from stretto.converters.registry import CONVERTERS, Converter, Function, aten
 
 _COMPLEX: dict[Any, Converter] = {}
-_PARTWISE = frozenset(
-    getattr(aten, name)
-    for name in ["view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to", "permute", "transpose", "swapaxes", "swapdims", "movedim", "t", "mT", "numpy_T", "repeat", "tile", "flip", "roll", "split", "split_with_sizes", "chunk", "unbind", "slice", "narrow", "select", "index", "index_select", "gather", "diagonal", "tril", "triu", "slice_scatter", "select_scatter", "index_put", "index_copy", "neg", "sum", "mean", "cumsum", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty"]
+_PARTWISE_NAMES = (
+    "view _unsafe_view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze expand expand_as "
+    "broadcast_to permute transpose swapaxes swapdims movedim t mT numpy_T repeat tile flip roll split "
+    "split_with_sizes chunk unbind slice narrow select index index_select gather diagonal tril triu "
+    "slice_scatter select_scatter index_put index_copy neg sum mean cumsum zeros zeros_like new_zeros empty "
+    "empty_like new_empty"
 )
+_PARTWISE = frozenset(getattr(aten, name) for name in _PARTWISE_NAMES.split())
 """These move or add up elements, and so treat both parts alike."""
 
 

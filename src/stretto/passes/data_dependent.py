@@ -88,7 +88,7 @@ class _Postponing:
             self.measured |= data_dependent_symbols(var)
 
     def take(self, node: Node) -> None:
-        if not node.refusal and (self._pointwise(node) or self._total(node)):
+        if not node.refusal and (self._pointwise(node) or self._total(node) or self._put_back(node)):
             return
         self.need(node.args)
         if selection := _selection(node):
@@ -124,12 +124,27 @@ class _Postponing:
         self.waiting[result] = Node.call(aten.index.Tensor, whole, [mask], result=result, origin=origin)
         return True
 
+    def _broadcastable(self, mask: Var, x: Var, origin: Origin) -> Var:
+        shape: tuple[Size, ...] = (*mask.shape, *[1] * (x.rank - mask.rank))
+        return self.nodes.call(origin, aten.reshape.default, mask, list(shape), like=(torch.bool, shape))
+
+    def _put_back(self, node: Node) -> bool:
+        if node.op is not aten.index_put.default or node.args[2] not in self.selections or node.args[3]:
+            return False
+        (target, indices, picked, _), origin = node.args, node.origin
+        x, mask = self.selections[picked]
+        if list(indices) != [mask] or (x.dtype, x.shape) != (target.dtype, target.shape):
+            return False
+        self.need([target])
+        mask = self._broadcastable(mask, x, origin)
+        self.nodes.append(Node.call(aten.where.self, mask, x, target, result=node.results[0], origin=origin))
+        return True
+
     def _total(self, node: Node) -> bool:
         if node.op not in (aten.sum.default, aten.mean.default) or node.args[0] not in self.selections:
             return False
         (x, mask), result, origin, call = self.selections[node.args[0]], node.results[0], node.origin, self.nodes.call
-        shape: tuple[Size, ...] = (*mask.shape, *[1] * (x.rank - mask.rank))
-        mask = call(origin, aten.reshape.default, mask, list(shape), like=(torch.bool, shape))
+        mask = self._broadcastable(mask, x, origin)
         zero = Var.constant(torch.zeros((), dtype=x.dtype, device="cpu"))
         kept = call(origin, aten.where.self, mask, x, zero, like=(x.dtype, x.shape))
         if node.op is aten.sum.default:
@@ -147,8 +162,9 @@ class _Postponing:
 def postpone_selections(graph: AtenGraph) -> AtenGraph:
     """Picks by mask as late as possible, or never, since each pick ends an engine.
 
-    x[mask].exp()    ->    x.exp()[mask]
-    x[mask].sum()    ->    where(mask, x, 0).sum()
+    x[mask].exp()        ->    x.exp()[mask]
+    x[mask].sum()        ->    where(mask, x, 0).sum()
+    y[mask] = x[mask]    ->    where(mask, x, y)
     """
     postponing = _Postponing()
     for node in graph.nodes:

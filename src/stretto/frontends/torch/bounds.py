@@ -38,7 +38,7 @@ def _limits_from_op(node: Node, result: int, axis: int, makers: dict[Var, Node])
         yield math.prod(map(sizes.maximum, *shapes))
     elif packet is aten.index:
         yield from (_numel(index) for index in args[1] if index and index.dtype in (torch.bool, torch.uint8))
-    elif packet in (aten.slice, aten.tensor_split):
+    elif packet is aten.tensor_split:
         yield args[0].shape[axis]
     elif str(packet) == "torchvision.nms":
         yield args[0].shape[0]
@@ -64,7 +64,17 @@ def _limits_from_checks(symbol: Symbol, checks: tuple[Condition, ...]) -> Iterat
             yield limit
 
 
-def _bound(graph: AtenGraph, checks: tuple[Condition, ...], found: dict[str, Symbol]) -> None:
+def _slice_length(x: Var, dim: int, start: Any, end: Any, step: Size) -> Size:
+    size = x.shape[dim]
+
+    def clamped(index: Size) -> Size:
+        return sizes.minimum(sizes.maximum(sizes.apply("where", index < 0, index + size, index), 0), size)
+
+    length = (size if end is None else clamped(end)) - (0 if start is None else clamped(start))
+    return -(-sizes.maximum(length, 0) // step)
+
+
+def _bound(graph: AtenGraph, checks: tuple[Condition, ...], found: dict[str, Size]) -> None:
     makers = {var: node for node in graph.nodes for var in node.outputs}
     for node in graph.nodes:
         for body in node.bodies:
@@ -72,6 +82,11 @@ def _bound(graph: AtenGraph, checks: tuple[Condition, ...], found: dict[str, Sym
         for index, result in enumerate(node.results):
             for axis, size in enumerate(result.shape if isinstance(result, Var) else [result]):
                 if not isinstance(size, Symbol) or size.name in found or not data_dependent_symbols(size):
+                    continue
+                if node.op is aten.slice.Tensor:  # Export gives up on this size, which would cost a break.
+                    x, *bounds = node.args
+                    known_x = replace(x, shape=tuple(sizes.substitute(part, found) for part in x.shape))
+                    found[size.name] = _slice_length(known_x, *(sizes.substitute(part, found) for part in bounds))
                     continue
                 symbol = size
                 limits = [*_limits_from_op(node, index, axis, makers)]
@@ -98,6 +113,6 @@ def _squeeze_checks(graph: AtenGraph) -> Iterator[Condition]:
 def with_bounds(graph: AtenGraph) -> AtenGraph:
     if not any(data_dependent_symbols(node.results) for node in graph.walk()):
         return graph
-    found: dict[str, Symbol] = {}
+    found: dict[str, Size] = {}
     _bound(graph, graph.checks, found)
     return replace(graph, checks=(*graph.checks, *_squeeze_checks(graph))).substituted(found)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from stretto.aten.graph import AtenGraph
+from stretto.aten.graph import AtenGraph, Node, Var
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.torch.domain import Domain, Mask, narrowed
 from stretto.frontends.torch.equivalence import ShapeCheck, same_at
@@ -92,7 +93,34 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
         settled = settled | covered
     taken = np.logical_or.reduce([domain.where(region.condition) for region in regions])
     _report_refusals(source, domain, taken, refusals)
-    return Capture([_path(region, domain) for region in regions], refusals)
+    paths = [_path(region, domain) for region in regions]
+    state = {var.name: value for path in paths for var, value in path.graph.state.items()}
+    return Capture([replace(path, graph=_with_state(path.graph, state)) for path in paths], refusals)
+
+
+def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:
+    """A buffer that one path writes is no constant to the paths that only read it."""
+    frozen = {var for var in graph.uses() if var.data is not None and var.name in state} if state else set()
+    for node in graph.nodes if state else ():
+        for var in (var for body in node.bodies for inner in body.walk() for var in inner.inputs):
+            if var.data is not None and var.name in state:
+                raise StrettoError(
+                    f"The model writes buffer '{var.name}' only at some sizes, and reads it in a branch or loop at "
+                    "others. Compile each range of sizes on its own, or pass the buffer as an argument."
+                )
+    if not frozen:
+        return graph
+    live = {var: replace(var, data=None) for var in frozen}
+
+    def thaw(node: Node, renamed: dict[Var, Var]) -> list[Node]:
+        return [node.with_args(current)]
+
+    def current(leaf: Any) -> Any:
+        return live.get(leaf, leaf) if isinstance(leaf, Var) else leaf
+
+    held = graph.state | {var: state[var.name] for var in live.values()}
+    writes = {target: current(value) for target, value in graph.writes.items()}
+    return replace(graph, outputs=tuple(map(current, graph.outputs)), state=held, writes=writes).rewritten(thaw)
 
 
 def _region(traced: Trace, point: Point, domain: Domain) -> _Region:

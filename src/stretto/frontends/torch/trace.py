@@ -16,6 +16,7 @@ import torch
 from stretto import compat
 from stretto.aten.graph import AtenGraph, data_dependent_symbols
 from stretto.errors import StrettoError, summarize
+from stretto.frontends.torch.attributes import Attributes
 from stretto.frontends.torch.bounds import with_bounds
 from stretto.frontends.torch.importer import MODEL, Importer, is_users
 from stretto.frontends.torch.intercept import Interceptor
@@ -85,6 +86,7 @@ class _Notes:
         self._declare([(size, actual) for size, actual in self.inputs if isinstance(actual, torch.SymInt)])
         arguments = self.source.arguments(leaves)
         before = {name: _contents(value) for name, value in arguments.items()}
+        self.attributes = Attributes(self.source.module)
         with ExitStack() as scopes:
             if self.autocast:
                 scopes.enter_context(torch.autocast(self.source.device.type, self.autocast))
@@ -93,6 +95,7 @@ class _Notes:
         if refilled := [name for name, value in arguments.items() if not _unchanged(before[name], _contents(value))]:
             trees = [Tree.of(arguments[name], self.outputs) for name in refilled]
             self.tree = Tree("effects", dict, (None, *refilled), (self.tree, *trees))
+        self.attributes.settle(self.outputs)
         for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
             if not isinstance(leaf, (*PLAIN, *_TRACED)):
                 raise StrettoError(
@@ -213,6 +216,7 @@ def trace(source: Source, point: Point) -> Trace:
     notes, translate = recorder.notes, recorder.notes.translate
     program = _export(recorder, point)
     graph = Importer(translate, notes.interceptor.minds_layout).program(program)
+    notes.attributes.refuse_lost_state(graph)
     traced_inputs, traced_outputs = iter(graph.inputs), iter(graph.outputs)
     inputs = tuple(next(traced_inputs) if _is_traced(spec) else None for spec in source.signature.inputs)
     outputs = tuple(next(traced_outputs) if isinstance(leaf, _TRACED) else leaf for leaf in notes.outputs)
