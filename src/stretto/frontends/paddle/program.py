@@ -163,7 +163,7 @@ def _op(entry: Any) -> Op:
     )
     carried = len(op.results)
     form = len(op.operands), [(len(block.arguments), len(block.results)) for block in op.blocks]
-    if (op.name == "pd_op.if" and carried and form != (1, [(0, carried)] * 2)) or (
+    if (op.name == "pd_op.if" and form != (1, [(0, carried)] * 2)) or (
         op.name == "pd_op.while" and form != (carried + 1, [(carried, carried + 1)])
     ):
         raise ValueError(f"the blocks of {op} do not fit its operands and results")

@@ -4,6 +4,7 @@ if(cast(weight)) {a} else {b}    ->    a
 y = relu_(x); exp(x)             ->    y = relu(x); exp(y)
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -51,17 +52,13 @@ class _Folder:
         """For each value that depends on no input, its op."""
         self.renamed: dict[int, int] = {}
         self.overwritten: dict[int, Op] = {}
-        self.stale: dict[int, Op] = {}
-        """Values that a block may or may not have overwritten."""
+        self.misdeclared: set[int] = set()
+        """Values whose declared sizes cannot be trusted."""
+        self.new_ids = itertools.count(2**64)
 
     def current(self, value: int) -> int:
         while value in self.renamed:
             value = self.renamed[value]
-        if value in self.stale:
-            raise StrettoError(
-                f"{self.stale[value]} overwrites a tensor from outside its `if` or `while`, which is read again. "
-                "Assign to a variable there instead, and save the model again."
-            )
         return value
 
     def block(self, block: Block) -> Block:
@@ -71,38 +68,42 @@ class _Folder:
     def ops(self, block: Block) -> Iterator[Op]:
         for saved in block.ops:
             op = replace(saved, operands=tuple(map(self.current, saved.operands)))
-            if op.name == "pd_op.if" and op.results and self.is_constant(op.operands[0]):
+            if op.name == "pd_op.if" and self.is_constant(op.operands[0]):
                 taken = op.blocks[0 if any(numbers(self.evaluate(op.operands[0]))) else 1]
                 yield from self.ops(taken)
                 self.renamed.update(zip(op.results, map(self.current, taken.results), strict=True))
                 continue
+            if _misdeclares(op) or self.misdeclared.intersection(op.reads()):
+                op = replace(op, types=tuple(map(_without_sizes, op.types)))
+                self.misdeclared.update(op.results, *(block.arguments for block in op.blocks))
+            if op.name == "pd_op.affine_grid":  # For a shape in a tensor, Paddle declares even the wrong rank.
+                op = replace(op, types=(None,) * len(op.types))
             if op.blocks:
                 op = self.nested(op)
             elif op.name not in _RANDOM and registered_name(op.name) and all(map(self.is_constant, op.operands)):
                 self.makers.update(dict.fromkeys(op.results, op))
-            written = _WRITTEN.get(op.name, 0 if op.name.endswith("_") else None)
-            if written is not None and op.results and written < len(op.operands) and op.operands[written] != ABSENT:
-                self.renamed[op.operands[written]] = op.results[0]
-                self.overwritten[op.operands[written]] = op
+            if (target := _target(op)) != ABSENT:
+                self.renamed[target], self.overwritten[target] = op.results[0], op
             if not self.folds(op):
                 yield op
 
     def nested(self, op: Op) -> Op:
-        blocks, stale = [], {}
+        """Whatever the blocks overwrite outside themselves becomes one more result, and is carried by a loop."""
+        targets = (v for block in op.blocks for v in set(map(_target, block.walk())).intersection(block.free()))
+        written = sorted(set(map(self.current, targets)))
+        carried = written if op.name == "pd_op.while" else []
+        blocks, outside = [], self.renamed
         for saved in op.blocks:
-            renamed, before = dict(self.renamed), set(self.overwritten)
-            outside = set(map(self.current, saved.free()))
-            blocks.append(self.block(saved))
-            written = {value: self.overwritten[value] for value in outside.intersection(self.overwritten)}
-            stale |= written
-            self.renamed = renamed
-            self.overwritten = {value: self.overwritten[value] for value in before}
-        self.stale |= stale
-        self.overwritten |= stale
-        if op.name == "pd_op.while":  # The next turn reads them too.
-            for value in _pruned(blocks[0]).free():
-                self.current(value)
-        return replace(op, blocks=tuple(blocks))
+            arguments = {value: next(self.new_ids) for value in carried}
+            self.renamed = outside | arguments
+            blocks.append(
+                self.block(Block((*saved.arguments, *arguments.values()), saved.ops, (*saved.results, *written)))
+            )
+        results = {value: next(self.new_ids) for value in written}
+        self.renamed = outside | results
+        self.overwritten |= dict.fromkeys(written, op)
+        types = (*op.types, *[None] * len(written))
+        return Op(op.name, (*op.operands, *carried), (*op.results, *results.values()), types, op.attributes, (*blocks,))
 
     def is_constant(self, value: int) -> bool:
         return value == ABSENT or value in self.weights or value in self.makers
@@ -130,6 +131,26 @@ class _Folder:
         in_order = [value] if needed == {value} else [source for source in self.makers if source in needed]
         routine = Routine(Block((), tuple({id(self.makers[v]): self.makers[v] for v in in_order}.values()), (value,)))
         return routine({v: self.known.get(v, self.weights.get(v)) for v in routine.free}, (), _CPU)[0]
+
+
+def _target(op: Op) -> int:
+    """The value that an op overwrites with its result, if any."""
+    index = _WRITTEN.get(op.name, 0 if op.name.endswith("_") else None)
+    return op.operands[index] if index is not None and op.results and index < len(op.operands) else ABSENT
+
+
+def _misdeclares(op: Op) -> bool:
+    """Whether Paddle may have done arithmetic on the -1 of a dynamic size, as it does for these ops."""
+    if op.name == "pd_op.cumsum":
+        return bool(op.attributes.get("flatten"))
+    windows = "padding_algorithm" in op.attributes
+    return windows and any(isinstance(declared, Type) and 0 in declared.shape for declared in op.types)
+
+
+def _without_sizes(declared: Any) -> Any:
+    if isinstance(declared, list):
+        return list(map(_without_sizes, declared))
+    return declared and Type(declared.dtype, (-1,) * len(declared.shape))
 
 
 def _pruned(block: Block) -> Block:

@@ -76,7 +76,7 @@ def empty_like(x: Value, *, out: Type, device: torch.device) -> Value:
     return filled(x.shape, 0, out.dtype, device)
 
 
-@translates("assign", "assign_out_", "share_data", "memcpy", "memcpy_d2h", "memcpy_h2d", "print")
+@translates("assign", "assign_out_", "share_data", "memcpy", "print")
 def assign(x: Any, overwritten: Any) -> Any:
     return x
 
@@ -151,11 +151,6 @@ def unsaved() -> tuple[None]:
 @translates("builtin.split")
 def unpack(x: list[Value]) -> tuple[Value, ...]:
     return tuple(x)
-
-
-@translates("builtin.slice")
-def pick(x: list[Value], *, index: int) -> Value:
-    return x[index]
 
 
 @translates("create_array")

@@ -12,8 +12,8 @@ from stretto.frontends.paddle.registry import translates
 from stretto.frontends.paddle.values import Number, Value, converted, scalar
 
 _UNARY = (
-    "abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh digamma erf erfinv exp expm1 floor isfinite isinf "
-    "isnan lgamma log log10 log1p log2 logical_not reciprocal rsqrt sign sin sinh sqrt square tan tanh trunc"
+    "abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp expm1 floor isfinite isinf "
+    "isnan log log10 log1p log2 logical_not reciprocal rsqrt sign sin sinh sqrt square tan tanh trunc"
 )
 _BINARY = (
     "add atan2 bitwise_and bitwise_or bitwise_xor floor_divide fmax fmin logical_and logical_or logical_xor "

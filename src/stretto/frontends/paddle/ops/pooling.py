@@ -57,10 +57,7 @@ def _windows(
     if kind == "avg":
         for axis, (count, (n, k, s, (p, _))) in enumerate(zip(counts, axes, strict=True)):
             start = torch.arange(count, device=x.device) * s - p
-            if exclusive:
-                cells = (start + k).clamp(max=n) - start.clamp(min=0)
-            else:
-                cells = (start + k).clamp(max=n + p) - start
+            cells = (start + k).clamp(max=n if exclusive else n + p) - (start.clamp(min=0) if exclusive else start)
             pooled = pooled * (k / cells).to(x.dtype).reshape([-1] + [1] * (len(axes) - 1 - axis))
     return pooled
 
