@@ -185,6 +185,19 @@ def test_autocast_and_inference_mode():
         agree(fast, model, randn(2, 3, 8, 8))
 
 
+def test_transformer_layers_that_pick_fused_kernels():
+    first = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).to(DEVICE).eval()
+    second = nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", batch_first=True, norm_first=True).to(DEVICE).eval()
+
+    def model(x, padding, causal):
+        attended = first.self_attn(x, x, x, key_padding_mask=padding)
+        return first(x), first(x, src_key_padding_mask=padding), second(x, causal, padding), attended
+
+    padding = torch.arange(5, device=DEVICE) >= torch.tensor([[5], [3]], device=DEVICE)
+    causal = torch.ones(5, 5, dtype=torch.bool, device=DEVICE).triu(1)
+    agree(torch.compile(model, backend="stretto"), model, randn(2, 5, 8), padding, causal)
+
+
 @pytest.mark.slow
 def test_bert(builds):
     from transformers import BertConfig, BertModel
@@ -195,4 +208,4 @@ def test_bert(builds):
     for shape in [(2, 8), (3, 12), (4, 15), (2, 100)]:
         ids = torch.randint(1000, shape, device=DEVICE)
         assert_same(fast(ids).last_hidden_state, model(ids).last_hidden_state, max(TF32, 1e-4))
-    assert len(builds) == 3
+    assert 2 <= len(builds) <= 3

@@ -11,6 +11,7 @@ import stretto
 from tests.cli import models
 from tests.cli.conftest import MODELS, as_json, stretto_
 from tests.harness import GPU, TF32, Fn, assert_same
+from tests.paddle import recipes
 
 IDS, X = np.arange(6).reshape(2, 3), np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
 
@@ -41,6 +42,14 @@ def test_an_exported_program_is_verified_against_its_own_file(monkeypatch):
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert as_json("verify", "../a.stretto")["ok"]
+
+
+def test_a_paddle_folder():
+    (call, *_) = recipes.write("format_probe", "probe")
+    np.savez("in.npz", **call)
+    assert as_json("compile", "probe/inference.json", "-i", "in.npz")["file"] == "probe.stretto"
+    assert as_json("verify", "probe.stretto", "-i", "in.npz")["ok"]
+    assert as_json("run", "probe.stretto", "in.npz")["outputs"]
 
 
 def test_a_transformers_folder():

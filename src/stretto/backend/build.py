@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.export import Dim
 
+from stretto.backend.fused import SPELLED_OUT
 from stretto.backend.graph import DynamoGraph, Values, evaluate, expression
 from stretto.compiler.options import Options, names_of, selects
 from stretto.compiler.pipeline import build_program, trace_model
@@ -50,6 +51,10 @@ def ranges_around(graph: DynamoGraph, values: Values, earlier: Sequence[Build]) 
 
 
 class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plain = None if kwargs else SPELLED_OUT.get(getattr(target, "__name__", ""))
+        return super().call_function(plain or target, args, kwargs)
+
     def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args[0] if target == "item" and isinstance(args[0], float) else super().call_method(target, args, kwargs)
 

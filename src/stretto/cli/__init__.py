@@ -117,7 +117,7 @@ def bench(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Time a compiled model on the GPU, at its smallest, tuned and largest shapes."""
+    """Time a compiled model on the GPU."""
     with reporting(as_json, imports) as out:
         from stretto.cli.timing import bench_model
 

@@ -96,7 +96,11 @@ class _Outline:
         self, program: Program, graph: AtenGraph | None, times: Times, unclaimed: dict[int, EngineReport]
     ) -> None:
         self.program, self.times, self.unclaimed = program, times, unclaimed
-        self.nodes = {node.origin.name: node for node in graph.nodes} if graph else {}
+        # An engine may hold a cast of a fallback's operand, under that op's name.
+        left = {(fallback.op, fallback.source) for fallback in program.report.fallbacks}
+        self.nodes = {
+            n.origin.name: n for n in (graph.nodes if graph else ()) if (str(n.op), n.origin.source) not in left
+        }
         self.steps: list[dict[str, Any]] = []
 
     def add(self, kind: str, title: str, reads: Iterable[int], **facts: Any) -> list[int]:

@@ -129,6 +129,7 @@ def _from_factory(spec: str) -> Model:
             raise StrettoError(f"There is no file '{where}'. Give its path, then ':' and the factory's name.")
         sys.path.insert(0, str(file.parent))
         where, spec = file.stem, f"{file}:{name}"
+    torch.manual_seed(0)  # So that `verify` gets the same random weights as `compile` did.
     module = import_users(where)
     try:
         made = reduce(getattr, name.split("."), module)

@@ -29,12 +29,13 @@ def points(program: Program) -> dict[str, Point]:
         for end, point in zip(("largest", "smallest"), domain.extremes(mask) if mask.any() else (), strict=False):
             if point not in found.values():
                 found[f"{end} of path {index}"] = point
-    return found
+    same = {label: " and ".join(other for other in found if found[other] == found[label]) for label in found}
+    return {same[label]: point for label, point in found.items()}
 
 
 def usual_point(program: Program) -> Point:
     found = points(program)
-    return found["tuned"] if "tuned" in found else found["smallest"]
+    return found[min(found, key=lambda label: "tuned" not in label)]
 
 
 def sample(signature: Signature, point: Point) -> list[Any]:
