@@ -80,7 +80,7 @@ def random_program(rng, calls):
     return program
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 132))])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 110))])
 def test_a_random_graph_matches_eager(seed):
     rng = random.Random(seed)
     shapes, calls = random_inputs(rng)

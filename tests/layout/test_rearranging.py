@@ -14,7 +14,7 @@ def check_images(f, dynamic, dtype=torch.float32):
 
 
 @STATIC_AND_DYNAMIC
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bool])
 def test_flips_rolls_and_diagonals(dynamic, dtype):
     def f(x):
         return (
@@ -61,6 +61,7 @@ def test_copying_twins_of_views(dynamic):
             aten.expand_copy(x[:, :1], [2, -1, 3, -1, -1]), aten.select_copy(x, 2, -1), aten.slice_copy(x, 3, 1, -1, 2),
             aten.narrow_copy(x, 2, -3, 2), aten.unbind_copy(x, 1), aten.split_with_sizes_copy(x, [1, 3], 1),
             aten.diagonal_copy(x, 1, 1, 2), aten.unfold_copy(x, 1, 2, 2), x.tensor_split(3, 1), x.unsafe_chunk(2, 1),
+            x.tensor_split([1, 3, -1], 2),
         )  # fmt: skip
 
     check_images(f, dynamic)

@@ -22,7 +22,7 @@ MODES = {
 
 
 @pytest.mark.parametrize("shapes", [None, ["1..2,2,4..20,4..20"]], ids=["static", "dynamic"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [pytest.param(m, marks=[pytest.mark.slow] * (m == "bicubic")) for m in MODES])
 def test_interpolate(mode, shapes):
     def f(x):
         return [F.interpolate(x, **target, **options) for target in TARGETS for options in MODES[mode]]
@@ -31,6 +31,7 @@ def test_interpolate(mode, shapes):
     check(f, *[sample(*size) for size in sizes[: 3 if shapes else 1]], shapes=shapes, float32=PLACEMENT)
 
 
+@pytest.mark.oldest
 def test_interpolate_lines_volumes_and_other_types():
     def f(line, volume):
         return (
@@ -38,6 +39,7 @@ def test_interpolate_lines_volumes_and_other_types():
             [F.interpolate(volume, scale_factor=s, mode=m) for s in (2, 0.7) for m in ("nearest-exact", "trilinear")],
             F.interpolate(volume, (2, 5, 3), mode="trilinear", align_corners=True),
             F.interpolate(volume[0], (7, 3), mode="area"),
+            [F.interpolate(volume[0], scale_factor=s, mode="bicubic") for s in (2, 1.3)],
             F.interpolate(volume[0].half(), (7, 9), mode="bilinear").half(),
             F.interpolate((volume[0].abs() * 50).to(torch.uint8), scale_factor=2),
         )
@@ -53,8 +55,10 @@ def test_nearest_rounds_as_pytorch_does_at_every_pair_of_sizes():
     check(f, *[(sample(1, 1, 1, n), sample(m)) for n, m in pairs], shapes=["1,1,1,1..62", "1..100"])
 
 
-@pytest.mark.parametrize("rank", [4, 5])
-@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize(
+    ("rank", "corners"),
+    [(4, False), (5, True), *(pytest.param(*p, marks=pytest.mark.slow) for p in [(4, True), (5, False)])],
+)
 def test_grid_sample(rank, corners):
     def f(x, grid):
         modes = itertools.product(["bilinear", "nearest", "bicubic"][: 7 - rank], ["zeros", "border", "reflection"])

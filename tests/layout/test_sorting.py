@@ -34,6 +34,7 @@ def test_int64_sorts_exactly():
     check(lambda x: (both_ways(x), x.median(), torch.searchsorted(x.sort().values, x)), x)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_rows_longer_than_tensorrt_sorts(dtype):
     def make(n):

@@ -93,6 +93,12 @@ def slice_(x: Value, dim: int, start: "Size | None", end: object, step: Size, *,
     return narrow(x, dim, slice_start(start, x.shape[dim]), out.shape[dim], step)
 
 
+@converts(aten.tensor_split.indices)
+def split_at(x: Value, starts: list[Size], dim: int, *, out: tuple[Var, ...] | Var) -> list[Value]:
+    pairs = zip((0, *starts), leaves(out), strict=True)
+    return [slice_(x, dim, start, None, 1, out=part) for start, part in pairs]
+
+
 @converts(aten.narrow.default, aten.narrow_copy.default)
 def narrow_(x: Value, dim: int, start: Size, length: Size) -> Value:
     return narrow(x, dim, position(start, x.shape[dim]), length)

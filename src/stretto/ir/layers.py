@@ -296,20 +296,12 @@ class MatMul(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """softmax(q k' * scale + mask) v on [batch, heads, length, size].
+class CausalAttention(Op):
+    """softmax(q k') v on [batch, heads, length, size], with no scale. Query i sees the keys up to i."""
 
-    In a bool mask True means attend. `causal` is aligned top left and excludes a mask.
-    """
-
-    causal: bool
-    scale: float
-
-    def infer(self, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
-        require(all(t.rank == 4 for t in (q, k, v, *mask)), "attention needs rank 4")
-        require(not (mask and self.causal), "TensorRT drops the mask of a causal attention")
-        additive = [t for t in mask if t.dtype != DType.BOOL]
-        return Tensor(common_dtype("attention", FLOATS, q, k, v, *additive), q.shape)
+    def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        require(q.rank == k.rank == v.rank == 4, "attention needs rank 4")
+        return Tensor(common_dtype("attention", FLOATS, q, k, v), q.shape)
 
 
 @dataclass(frozen=True)
@@ -348,6 +340,7 @@ class Deconv(Conv):
     def infer(self, x: Tensor, kernel: Tensor, *bias: Tensor) -> Tensor:
         require(x.rank in (4, 5), f"{self} of {x.shape}")
         require(max(self.stride) == 1 or max(self.dilation) == 1, "both stride and dilation")
+        require(max(self.stride) == 1 or x.rank == 4, "TensorRT-RTX 1.4 gets a stride wrong in three dimensions")
         axes = zip(x.shape[2:], self.extents(x, kernel), self.stride, self.before, self.after, strict=True)
         spatial = ((size - 1) * step + extent - low - high for size, extent, step, low, high in axes)
         dtype = common_dtype("transposed convolution", FLOATS - {DType.BFLOAT16}, x, kernel, *bias)

@@ -200,15 +200,13 @@ def matmul(op: layers.MatMul, point: Point, a: Tensor, b: Tensor) -> Tensor:
     return (a.float() @ (b.mT if op.transpose_b else b).float()).to(a.dtype)
 
 
-@defines(layers.Attention)
-def attention(op: layers.Attention, point: Point, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
+@defines(layers.CausalAttention)
+def causal_attention(op: layers.CausalAttention, point: Point, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     require(k.shape == v.shape and k.shape[0] == q.shape[0], f"attention on {q.shape}, {k.shape}, {v.shape}")
     k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    scores = q.float() @ k.mT * op.scale
-    for given in (torch.ones(scores.shape[2:], dtype=torch.bool).tril(),) if op.causal else mask:
-        scores = scores.where(given, -math.inf) if given.dtype == torch.bool else scores + given
-    unseen = (scores == -math.inf).all(-1, keepdim=True)
-    return (scores.softmax(-1).masked_fill(unseen, 0) @ v).to(q.dtype)
+    scores = q.float() @ k.mT
+    seen = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
+    return (scores.where(seen, -math.inf).softmax(-1) @ v).to(q.dtype)
 
 
 def _pad(x: Tensor, op: layers.Window, sign: int = 1, value: float = 0) -> Tensor:

@@ -154,25 +154,11 @@ def matmul(net: Network, op: layers.MatMul, a: Tensor, b: Tensor) -> Any:
     )
 
 
-def _times(net: Network, x: Tensor, factor: float) -> Any:
-    if factor == 1:
-        return net[x]
-    constant = net.integers([[[[factor]]]], DType.FLOAT32)
-    typed = net.trt.add_cast(constant, net.library.dtype(x.dtype)).get_output(0)
-    return net.trt.add_elementwise(net[x], typed, net.library.member("ElementWiseOperation", "prod")).get_output(0)
-
-
-@emits(layers.Attention)
-def attention(net: Network, op: layers.Attention, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Any:
+@emits(layers.CausalAttention)
+def causal_attention(net: Network, op: layers.CausalAttention, q: Tensor, k: Tensor, v: Tensor) -> Any:
     softmax = net.library.member("AttentionNormalizationOp", "softmax")
-    # TensorRT-RTX 1.4 merges equal products, and then crashes if two attention layers share one.
-    # So each further use of a query moves a factor of two, which is exact, over to the keys.
-    factor = 2.0 ** net.repeats[q, op.scale]
-    net.repeats[q, op.scale] += 1
-    layer = net.trt.add_attention(_times(net, q, op.scale / factor), _times(net, k, factor), net[v], softmax, op.causal)
+    layer = net.trt.add_attention(net[q], net[k], net[v], softmax, True)
     layer.decomposable = True  # Float32 and unusual head sizes have no fused kernel.
-    if mask:
-        layer.mask = net[mask[0]]
     return layer
 
 
