@@ -51,7 +51,7 @@ class Net(nn.Module):
 def test_sizes_become_dynamic_and_ranges_grow(builds):
     model = Net().head
     fast = torch.compile(model, backend="stretto")
-    for batch, count in [(2, 1), (3, 2), (16, 2), (17, 3), (64, 3), (5, 3), (1, 4)]:
+    for batch, count in [(2, 1), (3, 2), (16, 2), (17, 3), (32, 3), (5, 3), (1, 4)]:
         agree(fast, model, randn(batch, 4))
         assert len(builds) == count
     assert [len(program.signature.inputs) for program in builds] == [1] * 4, "weights are constants"

@@ -39,11 +39,11 @@ class Build:
 
 
 def ranges_around(graph: DynamoGraph, values: Values, earlier: Sequence[Build]) -> Ranges:
-    """An engine needs a largest size: twice the next power of two, so that growing sizes seldom rebuild."""
+    """An engine needs a largest size: the next power of two. More would cost memory, and less, rebuilds."""
     ranges = {}
     for symbol, value in values.items():
         least, most = graph.limits(symbol)
-        grown = max(MIN_MAXIMUM, 2 << (value - 1).bit_length(), *(build.ranges[symbol][1] for build in earlier))
+        grown = max(MIN_MAXIMUM, 1 << value.bit_length(), *(build.ranges[symbol][1] for build in earlier))
         high = most if most <= MAX_DECLARED else min(grown, most)
         # Like Dynamo's own sizes, an int below 2 gets a graph to itself.
         ranges[symbol] = (value, value) if value < 2 else (int(max(least, 2)), int(high))

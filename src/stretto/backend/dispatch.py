@@ -25,6 +25,7 @@ DEFAULTS: dict[str, Any] = {
     "in_pytorch": (),
     "in_fp32": (),
     "cuda_graphs": True,
+    "adapt": True,
     "cache": True,
     "watch_weights": True,
 }
@@ -72,7 +73,8 @@ class Dispatcher:
         if self._watch is None:
             self._check_settings()
             if self._obstacle:
-                return self._stay_in_pytorch(self._obstacle)
+                self._stay_in_pytorch(self._obstacle)
+                return None
             self._watch_weights(args)
         elif changed := self._watch.changed(args):
             self._changes.update(changed)
@@ -83,9 +85,8 @@ class Dispatcher:
             if build.covers(values, floats):
                 return build
         if len(self._builds) >= MAX_BUILDS:
-            return self._stay_in_pytorch(
-                f"it has been built {MAX_BUILDS} times for the numbers that it is given. Pass them as tensors."
-            )
+            self._stay_in_pytorch(f"it has been built for {MAX_BUILDS} sets of numbers. Pass them as tensors.")
+            return None
         new = self._compile(args, values, floats)
         corners = [{symbol: pair[end] for symbol, pair in old.ranges.items()} for old in self._builds for end in (0, 1)]
         outgrown = [new.run is not None and new.covers(corner, floats) for corner in corners]
@@ -129,7 +130,8 @@ class Dispatcher:
         if fallbacks := program.report.fallbacks:
             lines = dict.fromkeys(f"  {f.op}: {f.reason}" + (f" ({f.source})" if f.source else "") for f in fallbacks)
             self._warn("These ops stay in PyTorch:\n" + "\n".join(lines))
-        run = Runner(program, device=device, cuda_graphs=self._settings["cuda_graphs"], store=store)
+        how = {name: self._settings[name] for name in ("cuda_graphs", "adapt")}
+        run = Runner(program, device=device, store=store, **how)
         return Build(ranges, floats, passed, run)
 
     def _writes_to_shared_memory(self, build: Build, args: Sequence[Any]) -> bool:

@@ -40,7 +40,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
     def feed_forward(x: Tensor) -> Tensor:
         activation = functional.gelu if gelu else functional.relu
-        return functional.linear(activation(functional.linear(x, *feed[:2])), *feed[2:])  # type: ignore[operator]
+        return functional.linear(activation(functional.linear(x, *feed[:2])), *feed[2:])
 
     for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if norm_first:

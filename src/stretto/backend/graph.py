@@ -53,7 +53,8 @@ class DynamoGraph:
             given if example(node) is None else example(node)
             for node, given in zip(self.arguments, examples, strict=True)
         ]
-        self.results = [example(node) for node in module.graph.output_node().args[0]]
+        returned: Any = module.graph.output_node().args[0]
+        self.results = list(map(example, returned))
         self.floats = [index for index, node in enumerate(self.arguments) if _is_wrapped_float(node)]
         self.tensors = [i for i, x in enumerate(self.traced) if isinstance(x, torch.Tensor) and i not in self.floats]
         self.numbers = [index for index, x in enumerate(self.traced) if not isinstance(x, torch.Tensor)]

@@ -18,10 +18,10 @@ from stretto.cli.files import check_writable, traced_graphs
 from stretto.compiled import CompiledModule
 from stretto.converters.catalog import converted_ops
 from stretto.errors import StrettoError
+from stretto.runtime.ports import as_call, named_outputs
 from stretto.runtime.signature import dtype_name
 from stretto.serving import plan, triton
 from stretto.serving.outputs import output_ports
-from stretto.serving.ports import as_call, named_outputs
 from stretto.verification import samples, verify
 from stretto.verification.result import MismatchError
 

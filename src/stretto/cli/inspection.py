@@ -19,9 +19,9 @@ from stretto.cli.console import Output, table
 from stretto.cli.files import check_writable, traced_graphs
 from stretto.errors import StrettoError
 from stretto.ir import sizes
+from stretto.runtime.ports import output_names
 from stretto.runtime.program import EngineStep, Program, Slot, TorchStep, Variant
 from stretto.runtime.report import EngineReport
-from stretto.serving.ports import output_names
 from stretto.verification import samples
 
 SLOWEST_SHOWN = 15

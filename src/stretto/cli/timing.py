@@ -19,8 +19,8 @@ from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.ir.sizes import Point, evaluate_shape
 from stretto.runtime.executor import EngineCall, Executor
+from stretto.runtime.ports import as_call
 from stretto.runtime.program import EngineStep
-from stretto.serving.ports import as_call
 from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
 from stretto.trt.profile import layer_times
 from stretto.verification import samples

@@ -8,9 +8,9 @@ import torch
 from stretto.aten.graph import AtenGraph, Var
 from stretto.errors import StrettoError
 from stretto.ir import sizes
+from stretto.runtime.ports import Port, output_names
 from stretto.runtime.program import Program, Slot
 from stretto.serving import plan
-from stretto.serving.ports import Port, output_names
 
 _NUMBERS: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _VARIES = sizes.Symbol("varies", 0, 2**31 - 1, 1)

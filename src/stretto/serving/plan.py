@@ -5,9 +5,9 @@ from typing import Any
 from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.ir.graph import Tensor
+from stretto.runtime.ports import dims, input_ports, output_names, ranges
 from stretto.runtime.program import EngineStep, Program, Slot
 from stretto.runtime.signature import dtype_name
-from stretto.serving.ports import dims, input_ports, output_names, ranges
 from stretto.trt.network import input_name, output_name
 
 
@@ -23,9 +23,8 @@ def obstacle(program: Program) -> str | None:
         return "it updates its buffers or inputs in place"
     if len(variant.steps) != 1 or not isinstance(variant.steps[0], EngineStep):
         return "not all of it is in one engine"
-    if any(
-        getattr(leaf, "dtype", None) and leaf.dtype.is_complex for leaf in (*program.signature.inputs, *variant.outputs)
-    ):
+    dtypes = [getattr(leaf, "dtype", None) for leaf in (*program.signature.inputs, *variant.outputs)]
+    if any(dtype and dtype.is_complex for dtype in dtypes):
         return "it takes or returns complex numbers"
     if any(isinstance(leaf, Slot) and leaf.index not in variant.steps[0].outputs for leaf in variant.outputs):
         return "it returns an input as it is"

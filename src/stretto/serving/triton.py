@@ -19,10 +19,10 @@ import torch
 from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.ir.sizes import Symbol
+from stretto.runtime.ports import Port, dims, input_ports
 from stretto.runtime.program import Program
 from stretto.runtime.signature import dtype_name
 from stretto.serving import plan
-from stretto.serving.ports import Port, dims, input_ports
 from stretto.trt import library
 from stretto.trt.network import input_name, output_name
 
@@ -51,7 +51,7 @@ def _max_batch(ports: Sequence[Port]) -> int:
     batch = ports[0].shape[0] if ports[0].shape else None
     for port in ports:
         leads = isinstance(batch, Symbol) and batch.low <= 1 and port.shape[:1] == (batch,)
-        if not leads or batch in sizes.symbols(port.shape[1:]):
+        if not leads or any(symbol == batch for symbol in sizes.symbols(port.shape[1:])):
             raise StrettoError(
                 f"Triton cannot batch '{port.name}': every input and output must begin with one size that goes "
                 "down to 1, as with `batch=1..8`, and have it nowhere else. Compile so, or leave --batching out."

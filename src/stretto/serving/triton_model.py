@@ -10,8 +10,8 @@ import triton_python_backend_utils as triton
 
 from stretto.compiled import load
 from stretto.errors import StrettoError
+from stretto.runtime.ports import as_call, input_ports, leaves_from, named_outputs
 from stretto.runtime.runner import from_numpy, to_numpy
-from stretto.serving.ports import as_call, input_ports, leaves_from, named_outputs
 
 Tensors = dict[str, torch.Tensor]
 
@@ -33,7 +33,7 @@ class TritonPythonModel:
         groups: defaultdict[Any, list[int]] = defaultdict(list)
         for index, tensors in enumerate(inputs):
             groups[tuple(x.shape[1:] for x in tensors.values()) if self._batching else index].append(index)
-        responses = {}
+        responses: dict[int, Any] = {}
         for group in groups.values():
             responses |= dict(zip(group, self._answer([inputs[index] for index in group]), strict=True))
         return [responses[index] for index in range(len(requests))]

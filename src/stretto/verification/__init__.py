@@ -20,11 +20,11 @@ from stretto.frontends.torch.capture import capture
 from stretto.frontends.torch.source import Source
 from stretto.ir import sizes
 from stretto.passes.schedule import optimize
+from stretto.runtime.ports import as_call
 from stretto.runtime.program import EngineStep
 from stretto.runtime.runner import from_numpy
 from stretto.runtime.signature import Signature, dtype_name
 from stretto.runtime.tree import Tree
-from stretto.serving.ports import as_call
 from stretto.verification import probe, samples
 from stretto.verification.compare import default_tolerance, difference
 from stretto.verification.locate import explain, first_divergence

@@ -15,6 +15,7 @@ from stretto.ir.graph import Graph, Tensor
 from stretto.ir.sizes import Expr, Point, Symbol
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import EngineCall, Executor, reference_engine
+from stretto.runtime.lane import Lane
 from stretto.runtime.program import ControlStep, EngineStep, Program, TorchStep, Variant
 from stretto.runtime.store import plan_for
 
@@ -71,10 +72,10 @@ def _handed_on(graph: Graph, wanted: Callable[[str, Tensor], bool]) -> list[tupl
 class _Watched(Executor):
     seen: Seen
 
-    def _run_blocks(self, step: ControlStep, *rest: Any) -> list[Any]:  # type: ignore[override]
+    def _run_blocks(self, step: ControlStep, *rest: Any) -> list[Any]:
         return self._note(COND if step.kind == "cond" else WHILE_LOOP, super()._run_blocks(step, *rest))
 
-    def _run_in_pytorch(self, step: TorchStep, *rest: Any) -> list[Any]:  # type: ignore[override]
+    def _run_in_pytorch(self, step: TorchStep, *rest: Any) -> list[Any]:
         return self._note(step.op, super()._run_in_pytorch(step, *rest))
 
     def _note(self, op: Any, results: list[Any]) -> list[Any]:
@@ -96,6 +97,7 @@ def run_variant(
     On a GPU that takes a new build of each engine, in which TensorRT may fuse fewer layers.
     """
     seen: Seen = defaultdict(list)
+    engines: list[EngineCall] = []  # They must outlive their work on the GPU.
 
     def load(step: EngineStep) -> EngineCall:
         if step not in variant.steps:  # It is inside a branch or a loop, which is judged as a whole.
@@ -108,7 +110,8 @@ def run_variant(
             inner = _handed_on(step.graph, wanted)
             outputs = (*step.graph.outputs, *(t for _, t in inner if t not in step.graph.outputs))
             opened = replace(step, graph=replace(step.graph, outputs=outputs))
-            results = _engine(opened, program.tensorrt, device)(inputs, at, key)
+            engines.append(_engine(opened, program.tensorrt, device))
+            results = engines[-1](inputs, at, key)
             values = dict(zip(outputs, results, strict=True))
             for origin, tensor in inner:
                 seen[origin].append(values[tensor].to(_CPU, copy=True))
@@ -118,14 +121,17 @@ def run_variant(
 
     executor = _Watched(variant, {name: value.clone() for name, value in state.items()}, device, load)
     executor.seen = seen
-    executor(leaves, dict(point), None)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        executor(leaves, dict(point), None)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
     return seen
 
 
 def _engine(step: EngineStep, tensorrt: str, device: torch.device) -> EngineCall:
     if device.type == "cuda":
         try:
-            return Engine(replace(step, plan=plan_for(step.graph, tensorrt, None)), tensorrt, device, False, None)
+            return Engine(replace(step, plan=plan_for(step.graph, tensorrt, None)), tensorrt, Lane(device), False, None)
         except BuildError:  # The evaluator still shows any fault that is not TensorRT's own.
             pass
     evaluate = reference_engine(step)

@@ -13,8 +13,8 @@ from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.torch.source import Source, prepare
+from stretto.runtime.ports import by_position
 from stretto.runtime.signature import Signature
-from stretto.serving.ports import by_position
 
 
 class _Function(torch.nn.Module):
