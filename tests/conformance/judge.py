@@ -95,7 +95,9 @@ def _difference(name, sample, actual):
                 want = sample.eager(lambda t: t.to(DEVICE))[index]  # noqa: PLW2901
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"result {index} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
-        if index == 1 and table.rules(name, "ties", sample.dtype) and _picks_its_values(sample, *actual[:2]):
+        last_result = index == len(actual) - len(sample.tensors) - 1
+        is_indices = last_result and table.rules(name, "ties") and (index > 0 or name == "argsort")
+        if is_indices and _differ_only_in_ties(sample, got, want):
             continue
         right = _close(got, want, name, sample)
         if not right.all():
@@ -109,23 +111,25 @@ def _difference(name, sample, actual):
     return None
 
 
-def _picks_its_values(sample, values, indices):
-    """Whether the indices point at the values along some axis, as any choice among equal elements does."""
-    source, values, indices = sample.tensors[0], values.cpu(), indices.cpu()
-    for axis in range(source.ndim):
-        kept = indices if indices.ndim == source.ndim else indices.unsqueeze(axis)
+def _differ_only_in_ties(sample, got, want):
+    """Whether two tensors of indices pick equal values along some axis, and ours picks none twice."""
+    source = sample.tensors[0]
+    for axis in range(source.ndim * (not sample.arguments[1].get("stable"))):
+        ours, theirs = (t.cpu() if t.ndim == source.ndim else t.cpu().unsqueeze(axis) for t in (got, want))
         with contextlib.suppress(RuntimeError):
-            distinct = kept.sort(axis).values.diff(dim=axis).all()
-            if distinct and torch.equal(source.gather(axis, kept).reshape(values.shape), values):
+            distinct = ours.sort(axis).values.diff(dim=axis).all()
+            if distinct and torch.equal(source.gather(axis, ours), source.gather(axis, theirs)):
                 return True
     return False
 
 
 def _exports(samples, ranges):
-    dims = tuple([torch.export.Dim.AUTO if size in ranges else None for size in t.shape] for t in _inputs(samples))
+    dims = tuple([torch.export.Dim.DYNAMIC if size in ranges else None for size in t.shape] for t in _inputs(samples))
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            torch.export.export(_Model(samples), _inputs(samples), dynamic_shapes=(dims,) if ranges else None)
+            program = torch.export.export(_Model(samples), _inputs(samples), dynamic_shapes=(dims,) if ranges else None)
+            if ranges:  # Some in-place ops fail with dynamic sizes only when export makes them functional.
+                program.run_decompositions({})
     except Exception:
         return False
     return True
@@ -144,6 +148,8 @@ def _verdict(name, samples, ranges, others):
     except Exception as error:
         if not _exports(samples, ranges):
             return "left out", "torch.export refuses it"
+        if others and (exported := [other for other in others if _exports([other], {})]) != others:
+            return _verdict(name, samples, ranges, exported)
         return "raised", f"{samples[0].label}: {type(error).__name__}: {str(error)[:400]}"
     for (call, inputs), answer in zip(calls, answers, strict=True):
         after = iter(inputs)
@@ -194,6 +200,7 @@ def judge(name, dtypes=(torch.float32,), count=1, dynamic=0):
     turn = 1 + sum(name.encode()) % len(picked)
     for index, samples in enumerate([picked[0], *picked[turn:], *picked[1:turn]][:dynamic]):
         sample = samples[index % len(samples)]
+        held = [t for t in sample.tensors[1:] if table.rules(name, "fixed operands", t.dtype)]
         with contextlib.suppress(LeftOut):
-            results += _judge(name, [sample], *other_sizes(sample, not table.rules(name, "distinct indices")))
+            results += _judge(name, [sample], *other_sizes(sample, {size for t in held for size in t.shape}))
     return results

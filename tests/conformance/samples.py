@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 import itertools
+import random
 import sys
 import types
 import unittest
 import warnings
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -39,7 +41,7 @@ class LeftOut(Exception):
     """Why a sample says nothing about a compiler."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
     op: object
     dtype: torch.dtype
@@ -92,8 +94,12 @@ def _resized(tensor, sizes):
 
 def _all_samples(info, dtype):
     torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
     with warnings.catch_warnings(action="ignore"):
-        for index, sample in enumerate(itertools.islice(info.sample_inputs("cpu", dtype), MAX_SAMPLES)):
+        for index, sample in enumerate(
+            itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), MAX_SAMPLES)
+        ):
             arguments = (sample.input, *sample.args), sample.kwargs
             if all(tensor.layout == torch.strided for tensor in tensors_in(arguments)):
                 tensors = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors_in(arguments)]
@@ -130,10 +136,9 @@ def pick(name, dtype, count):
     return picked
 
 
-def other_sizes(sample, grow_indices=True):
+def other_sizes(sample, fixed=()):
     """Ranges for the sizes that eager lets vary, by their present value, and samples at other points in them."""
     sizes = dict.fromkeys(size for tensor in sample.tensors for size in reversed(tensor.shape) if size > 1)
-    fixed = {size for t in sample.tensors[1:] if t.dtype == torch.int64 and not grow_indices for size in t.shape}
     larger = {}
     for size in sizes:
         if len(larger) < MAX_DYNAMIC_SIZES and size not in fixed and sample.resized(larger | {size: size + 3}).runs():

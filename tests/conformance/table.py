@@ -40,9 +40,10 @@ TABLE = [
     Rule("poles", "at a negative whole number it is infinite, where eager gives a large number of rounding error",
          "polygamma.*_n_1 special.polygamma.*"),
     Rule("ties", "PyTorch does not say which of several equal elements the index names",
-         "topk kthvalue median nanmedian mode"),
-    Rule("distinct indices", "of several writes to one place any may win, so index tensors keep their sizes",
-         "scatter index_put index_copy put F.max_unpool*"),
+         "sort argsort topk kthvalue median nanmedian mode"),
+    Rule("fixed operands", "of several writes to one place any may win, so index tensors keep their sizes",
+         "scatter index_put index_copy put F.max_unpool*", (torch.int64,)),
+    Rule("fixed operands", "TensorRT's convolutions need fixed channels and kernel sizes", "F.conv*"),
 
     Rule("fallback", "TensorRT has no matrix factorisations",
          "cholesky* geqrf lu lu_solve lu_unpack ormqr qr svd pinverse triangular_solve logdet norm.nuc matrix_exp "
@@ -54,7 +55,11 @@ TABLE = [
     Rule("fallback", "TensorRT has no float64", "double cdouble float_power"),
     Rule("fallback", "some samples ask for float64",
          "to *.with_dtype zeros_like ones_like full_like new_zeros new_ones new_full", always=False),
-    Rule("fallback", "TensorRT has no such type or layout", "chalf hash_tensor to_sparse"),
+    Rule("fallback", "an integer result depends on rounding in float64",
+         "linspace.tensor_overload logspace.tensor_overload", EXACT, always=False),
+    Rule("fallback", "TensorRT has no convolution of integers", "F.conv*", EXACT),
+    Rule("fallback", "on an input, it reads memory whose layout the caller decides", "as_strided*"),
+    Rule("fallback", "TensorRT has no such type or layout", "hash_tensor to_sparse"),
     Rule("fallback", "the size of the result depends on the data",
          "nonzero argwhere masked_select unique unique_consecutive bincount"),
     Rule("fallback", "for some arguments, the size of the result depends on the data",
@@ -65,7 +70,10 @@ TABLE = [
     Rule("fallback", "it works on the bits of a float, which TensorRT cannot read", "nextafter"),
     Rule("fallback", "it has no converter",
          "special.airy_ai histogram histogramdd _segment_reduce.* F.fractional_max_pool* "
-         "max_pool2d_with_indices_backward"),
+         "max_pool2d_with_indices_backward nonzero_static"),
+    Rule("fallback", "PyTorch's kernels disagree on how to round the bins of a half type", "histc", HALVES),
+    Rule("fallback", "with dynamic sizes, PyTorch's decomposition holds only at some of them",
+         "_chunk_cat tensor_split", only_dynamic=True, always=False),
 ]
 # fmt: on
 

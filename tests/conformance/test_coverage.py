@@ -19,7 +19,7 @@ ABSORBED = {
         x, None, None, x[0] + 1, x[1].exp(), True, 0.1, 1e-5
     )[0],
     "aten.atan2.out": lambda x: torch.atan2(x, x + 1, out=torch.empty_like(x)),
-    "aten.resize_.default": lambda x: (x + 1).resize_(2, 2),
+    "aten.resize_.default": lambda x: (x[:2] + 1).resize_(2, 2),
     "aten.sym_is_contiguous.default": lambda x: x + aten.sym_is_contiguous(x),
     "aten.sym_numel.default": lambda x: x + aten.sym_numel(x),
     "aten.sym_size.int": lambda x: x + aten.sym_size(x, 0),

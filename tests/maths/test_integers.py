@@ -24,7 +24,7 @@ def test_bitwise_operations(dtype):
 
 def test_bitwise_operations_promote_and_take_any_size():
     def model(a, b, flag):
-        return a ^ b, b & flag, flag | True, a & -2, a | 2**40, a[0] ^ a[-1]
+        return a ^ b, b & flag, flag | True, flag & False, flag.any() | True, a & -2, a | 2**40, a[0] ^ a[-1]
 
     calls = [(extremes(torch.int64)[:n], extremes(torch.int8)[:n], torch.rand(n) > 0.5) for n in (9, 1, 23)]
     check(model, *calls, shapes=["n=1..23", "n", "n"])

@@ -58,7 +58,7 @@ def trunc(x: Value) -> Value:
 
 
 def is_nan(x: Value) -> Value:
-    return unary("isnan", x) if x.dtype.is_floating_point else as_value(False, torch.bool) & x.to(torch.bool)
+    return unary("isnan", x) if x.dtype.is_floating_point else full(x.shape, False, torch.bool)
 
 
 def sign_bit(x: Value) -> Value:

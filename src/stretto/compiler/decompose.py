@@ -29,6 +29,7 @@ class _Definition(torch.nn.Module):
         self.keywords = [argument.name for argument in compat.schema(node.op).arguments if argument.kwarg_only]
 
     def forward(self, args: tuple[Any, ...]) -> list[Any]:
+        args = map_leaves(lambda leaf: leaf, args)  # A copy: some definitions write to the lists they are given.
         split = len(args) - len(self.keywords)
         keywords = {name: value for name, value in zip(self.keywords, args[split:], strict=True) if value is not None}
         result = self.function(*args[:split], **keywords)

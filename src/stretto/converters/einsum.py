@@ -13,7 +13,7 @@ from stretto.builder.value import Value, result_type
 from stretto.converters.matmul import product
 from stretto.converters.registry import aten, converts
 from stretto.ir import sizes
-from stretto.ir.sizes import Scalar, Size
+from stretto.ir.sizes import Size
 
 _ELLIPSIS = string.digits
 """Labels for the axes that `...` stands for, counted from the last."""
@@ -114,7 +114,8 @@ def bilinear(a: Value, b: Value, weight: Value, bias: Value | None, *, out: Var)
 
 
 @converts(aten.addbmm.default)
-def addbmm(bias: Value, a: Value, b: Value, beta: Scalar, alpha: Scalar, *, out: Var) -> Value:
+def addbmm(bias: Value, a: Value, b: Value, beta: float, alpha: float, *, out: Var) -> Value:
+    alpha, beta = (alpha, beta) if out.dtype.is_floating_point else (int(alpha), int(beta))
     result = einsum("bij,bjk->ik", [a, b], out=out) * alpha
     return result if beta == 0 else result + bias * beta
 
