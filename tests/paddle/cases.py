@@ -108,7 +108,13 @@ def creation(x, k):
     yield paddle.meshgrid(x[0], x[:, 0]) + paddle.meshgrid(paddle.arange(n), k, paddle.arange(2))
     yield paddle.linspace(-1, 2, size(x, 1).cast("int32")), paddle.linspace(0, 9, 4, "int64"), paddle.eye(3, 4)
     yield F.one_hot(x.argmax(1) % 3, 3), paddle.shape(paddle.empty([n, 2]) + 1)
-    yield paddle.shape(paddle.empty_like(x) + 1), ops.fill(x, 2.0), ops.share_data(x * 3), ops.share_data_(x * 4)
+    yield (
+        paddle.shape(ops.empty_like(x, paddle.float32, place) + 1),
+        ops.fill(x, 2.0),
+        ops.share_data(x * 3),
+        ops.share_data_(x * 4),
+    )
+    yield paddle.is_empty(x), F.sequence_mask(x.argmax(1), 6), ops.mean_all(x)
     yield ops.memcpy(x * 5, 0), paddle.static.Print(x[0, 0] * 6)
 
 
@@ -124,6 +130,7 @@ def sized_by_data(x, k):
     yield paddle.arange(k[0]), paddle.full([k[0], 2], 1.5), paddle.topk(x, k)[0], x[:, : k[0]]
     yield paddle.repeat_interleave(x[:, :2], paddle.concat([k, k - 1]), 1)
     yield paddle.full([2], 0.1, "float64"), paddle.arange(0, 1, 0.3, "float64"), paddle.full_like(x, 0.1, "float64")
+    yield F.sequence_mask(k), F.interpolate(x.unsqueeze([1, 2]), scale_factor=[1.0, 1.37]), x[:, k[0]]
     yield const([0.1, 1e300], "float64"), paddle.assign(x.cast("float64")), paddle.full(paddle.shape(x), k, "float64")
 
 
@@ -140,7 +147,7 @@ def sizes(x):
     yield used(h + w, w - 2, h * n, w // 2, w % 3 + 1, paddle.maximum(h, w), paddle.minimum(h, w), shape[2:].prod())
     yield used(w / 2, real * 1.5, real / 3, paddle.ceil(real / 4), paddle.floor(real / n.cast("float32")))
     yield used(*paddle.unbind(shape), *paddle.split(shape, 4), paddle.gather(shape, const([2], "int64")))
-    yield used(paddle.increment(n + 0), h.unsqueeze(0).squeeze(0), paddle.numel(x) // w)
+    yield used(ops.increment(n, 2.0), h.unsqueeze(0).squeeze(0), paddle.numel(x) // w)
     yield paddle.logical_and(h >= w, paddle.logical_not(n == 1)), paddle.logical_or(h <= w, n != 2), h < w
     yield x.reshape(paddle.concat([shape[:2], (h * w).reshape([1])])), x.reshape([0, -1, w])
     yield paddle.zeros(paddle.static.setitem(paddle.static.setitem(paddle.shape(x), 1, 2), 3, h))
@@ -165,7 +172,7 @@ def elementwise(x, y, i, j):
     yield paddle.scale(x, 2, 3), paddle.scale(x, 2, 3, False), paddle.scale(i, 2.5, 1.5), paddle.scale(x, y[0, :1])
     yield x.clip(-0.5, 0.25), x.clip(min=0), i.clip(max=3), j.clip(min=2), x.clip(-positive[0, :1], positive[0, :1])
     yield paddle.where(a, x, y), paddle.masked_fill(x, b, -2.0), paddle.add_n([x, y, x]), paddle.lerp(x, y, 0.3)
-    yield (x * 3).cast("int32"), i.cast("bool"), a.cast("float32"), x.cast("float16"), paddle.increment(x[0, 0] + 0)
+    yield (x * 3).cast("int32"), i.cast("bool"), a.cast("float32"), x.cast("float16"), ops.increment(x[0, 0], 1.5)
 
 
 @case(x="n w", y="n w")
@@ -280,6 +287,13 @@ def products_and_norms(x):
     yield ops.affine_channel(x, scale, bias, "NCHW"), ops.affine_channel(last, scale, bias, "NHWC")
     attributes, operands = {"is_test": True, "epsilon": 1e-5}, [x, scale + 4, bias * 3, scale, bias]
     yield ByFormula("sync_batch_norm_", operands, attributes, F.batch_norm(*operands))
+    yield paddle.matmul(last, paddle.inverse(weight(4, 4) + paddle.eye(4)))
+    for keys, causal in ((last, False), (last, True), (paddle.concat([last, last * 2], 1), True)):
+        q, k = (y[:, :, :2].reshape([0, 0, 2, 4]) for y in (last, keys))
+        scores = paddle.einsum("bqhd,bkhd->bhqk", q, k) / 2
+        hidden = paddle.arange(size(k, 1)) > (paddle.arange(size(q, 1)) + size(k, 1) - size(q, 1)).unsqueeze(1)
+        formula = paddle.einsum("bhqk,bkhd->bqhd", F.softmax(scores - 1e9 * causal * hidden.cast("float32")), k + 1)
+        yield ByFormula("flash_attn", [q, k, k + 1], {"causal": causal}, formula)
     for mode, kept in (("upscale_in_train", 1.0), ("downgrade_in_infer", 0.75)):
         formula = F.layer_norm(last * last + (last + bias) * kept, [4], scale, bias, 1e-4)
         attributes = {"dropout_rate": 0.25, "is_test": True, "dropout_implementation": mode, "ln_epsilon": 1e-4}
@@ -396,7 +410,7 @@ def control_flow(x):
         cond(x.sum() > 0, lambda: x * 2 + paddle.ones([width]), lambda: x),
         cond(x[0, 0] > 0, lambda: x + w[0], lambda: -x),
     )
-    yield cond((w * w).sum() > 0, lambda: x + 1, lambda: paddle.linalg.inv(x[:1, :1]) + x)
+    yield cond((w * w).sum() > 0, lambda: x + 1, lambda: paddle.linalg.det(x[:1, :1]) + x)
     yield loop(lambda i, y: i < width, lambda i, y: (i + 1, y * 0.5 + x), [zero + 0, x * 1])
     yield loop(lambda y: y.abs().max() < 20, lambda y: [y * 2], [x * 1])
     yield loop(lambda i, y: i < 3, lambda i, y: (i + 1, y + x[:, i].unsqueeze(1)), [zero + 0, x * 1])[1]

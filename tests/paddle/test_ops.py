@@ -49,5 +49,6 @@ def test_every_op_has_a_case(oracle):
     listed = {f"pd_op.{name}" for name in (DATA / "paddle_tensorrt_ops.txt").read_text().split()}
     assert len(listed) == 169
     assert listed - used == set()
+    used |= {op.name for op in read_program(oracle("ops_probe_paddle331").folder / "inference.json").body.walk()}
     untested = TRANSLATIONS.keys() - set(map(registered_name, used))
     assert not untested, untested

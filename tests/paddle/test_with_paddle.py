@@ -39,11 +39,19 @@ class Gated(paddle.nn.Layer):
         if gate.sum() > 0:
             y[:, 0] = 7
         for _ in range(x.shape[0]):
-            y = y * 0.5 + offset
-        return y * gate
+            half = y * 0.5
+            y = half + offset
+        steps = paddle.zeros([x.shape[0], 4, 4])
+        for step in range(paddle.to_tensor(4)):
+            y = y + y[:, step].unsqueeze(1).tanh()
+            steps[:, step, 1:] = y[:, 1:]
+            if y.sum() > 30:
+                break
+        return steps * gate + half.unsqueeze(1)
 
 layer = Gated()
 fast = stretto.compile(layer, (paddle.ones([2, 3]),), {"gate": paddle.ones([4])}, shapes={"x": "1..5,3"})
+assert not fast.report.fallbacks, fast.report
 assert layer.training and layer.forward.__func__ is Gated.forward
 layer.eval()
 for rows, sign in ((1, 1), (5, -1)):
@@ -54,4 +62,5 @@ for rows, sign in ((1, 1), (5, -1)):
 
 def test_live_layer(tmp_path):
     (tmp_path / "live.py").write_text(LIVE)  # Paddle reads a layer's source.
-    subprocess.run([sys.executable, "live.py"], cwd=tmp_path, check=True)
+    done = subprocess.run([sys.executable, "live.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]

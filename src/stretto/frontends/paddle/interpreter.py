@@ -12,7 +12,7 @@ from stretto.errors import StrettoError, summarize
 from stretto.frontends.paddle import ops  # noqa: F401 (fills the registry)
 from stretto.frontends.paddle.program import ABSENT, Block, Op, Type
 from stretto.frontends.paddle.registry import translate
-from stretto.frontends.paddle.values import Known, as_tensor, is_symbolic, numbers
+from stretto.frontends.paddle.values import Known, as_tensor, is_symbolic, numbers, surely
 
 CONTROL_FLOW = ("pd_op.if", "pd_op.while")
 MAX_UNROLLED = 256
@@ -114,6 +114,14 @@ def _loop(body: Routine, values: Values, state: list[Any], device: torch.device)
         if not numbers(state[0])[0]:
             return state[1:]
         state, turns = body(values, state[1:], device), turns + 1
+    read = replace(body.block, arguments=()).free()
+    if unread := [index for index, value in enumerate(body.block.arguments, 1) if value not in read]:
+        # A variable that the body only assigns may start as a stand-in of another shape.
+        after = as_tensor(body(values, state[1:], device), device)
+        state = [
+            after[i].new_zeros(after[i].shape) if i in unread and not _same_shape(x, after[i]) else x
+            for i, x in enumerate(state)
+        ]
     traced, restore = _lifted({value: values[value] for value in body.free})
 
     def carried(results: list[Any]) -> tuple[Tensor, ...]:
@@ -124,6 +132,10 @@ def _loop(body: Routine, values: Values, state: list[Any], device: torch.device)
 
     results = torch.ops.higher_order.while_loop(lambda flag, *_: flag.clone(), turn, carried(state), traced)
     return list(results[1:])
+
+
+def _same_shape(a: Any, b: Any) -> bool:
+    return a.ndim == b.ndim and all(surely(m == n) for m, n in zip(a.shape, b.shape, strict=True))
 
 
 def _flag(condition: Any, device: torch.device) -> Any:

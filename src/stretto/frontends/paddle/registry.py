@@ -1,7 +1,7 @@
 """Where each Paddle op finds its translation into torch calls.
 
 A translation's positional parameters are the op's operands, converted as their annotations say:
-`Value` and `Any` as they come, `Number` and `Numbers` to plain or symbolic numbers, and all else to
+`Value` and `Any` as they come, `Number`, `Numbers` and `Elements` to plain or symbolic numbers, and all else to
 tensors. Its keyword-only parameters are attributes by name, or `out` (the declared type of the first
 result), or `device`. An in-place op shares the translation of its pure twin.
 """
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from stretto.frontends.paddle.program import Op
-from stretto.frontends.paddle.values import Known, Number, Numbers, Value, as_tensor, numbers
+from stretto.frontends.paddle.values import Elements, Known, Number, Numbers, Value, as_tensor, elements, numbers
 
 F = TypeVar("F", bound=Callable[..., Any])
 COMBINE = "builtin.combine"
@@ -30,6 +30,8 @@ def _conversion(annotation: Any) -> Callable[[Any, torch.device], Any]:
         return lambda value, device: value
     if annotation in (Numbers, Numbers | None):
         return lambda value, device: numbers(value)
+    if annotation == Elements:
+        return lambda value, device: elements(value)
     return _number if annotation == Number else as_tensor
 
 
@@ -38,6 +40,8 @@ class Translation:
         parameters = inspect.signature(function).parameters.values()
         self.function = function
         self.operands = [(p.name, _conversion(p.annotation)) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        self.lists = {i for i, p in enumerate(parameters) if p.annotation in (Numbers, Numbers | None, Elements)}
+        """The operands that may as well be given as lists of scalars."""
         self.keywords = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
 
     def __call__(self, op: Op, operands: Sequence[Any], device: torch.device) -> Any:

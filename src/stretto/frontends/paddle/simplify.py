@@ -15,7 +15,7 @@ import torch
 from stretto.errors import StrettoError
 from stretto.frontends.paddle.interpreter import CONTROL_FLOW, Routine, Values
 from stretto.frontends.paddle.program import ABSENT, Block, Op, Program, Type
-from stretto.frontends.paddle.registry import registered_name
+from stretto.frontends.paddle.registry import TRANSLATIONS, registered_name
 from stretto.frontends.paddle.values import Known, is_small, numbers
 
 _CPU = torch.device("cpu")
@@ -54,6 +54,8 @@ class _Folder:
         self.overwritten: dict[int, Op] = {}
         self.misdeclared: set[int] = set()
         """Values whose declared sizes cannot be trusted."""
+        self.stacked: dict[int, int] = {}
+        """For a vector, the list of scalars that it was made from."""
         self.new_ids = itertools.count(2**64)
 
     def current(self, value: int) -> int:
@@ -67,7 +69,7 @@ class _Folder:
 
     def ops(self, block: Block) -> Iterator[Op]:
         for saved in block.ops:
-            op = replace(saved, operands=tuple(map(self.current, saved.operands)))
+            op = _corrected(replace(saved, operands=self.operands(saved)))
             if op.name == "pd_op.if" and self.is_constant(op.operands[0]):
                 taken = op.blocks[0 if any(numbers(self.evaluate(op.operands[0]))) else 1]
                 yield from self.ops(taken)
@@ -76,8 +78,6 @@ class _Folder:
             if _misdeclares(op) or self.misdeclared.intersection(op.reads()):
                 op = replace(op, types=tuple(map(_without_sizes, op.types)))
                 self.misdeclared.update(op.results, *(block.arguments for block in op.blocks))
-            if op.name == "pd_op.affine_grid":  # For a shape in a tensor, Paddle declares even the wrong rank.
-                op = replace(op, types=(None,) * len(op.types))
             if op.blocks:
                 op = self.nested(op)
             elif op.name not in _RANDOM and registered_name(op.name) and all(map(self.is_constant, op.operands)):
@@ -86,6 +86,15 @@ class _Folder:
                 self.renamed[target], self.overwritten[target] = op.results[0], op
             if not self.folds(op):
                 yield op
+
+    def operands(self, op: Op) -> tuple[int, ...]:
+        """Bounds are taken from before they were stacked, where those that are constant are still known."""
+        translation = TRANSLATIONS.get(registered_name(op.name) or "")
+        operands = list(map(self.current, op.operands))
+        if op.name == "pd_op.stack" and operands and [len(t.shape) for t in op.types if isinstance(t, Type)] == [1]:
+            self.stacked[op.results[0]] = operands[0]
+        lists = translation.lists if translation else ()
+        return tuple(self.stacked.get(value, value) if i in lists else value for i, value in enumerate(operands))
 
     def nested(self, op: Op) -> Op:
         """Whatever the blocks overwrite outside themselves becomes one more result, and is carried by a loop."""
@@ -139,6 +148,17 @@ def _target(op: Op) -> int:
     return op.operands[index] if index is not None and op.results and index < len(op.operands) else ABSENT
 
 
+def _corrected(op: Op) -> Op:
+    """The op, where it and its declared type disagree in the files that Paddle writes."""
+    if op.name == "pd_op.affine_grid":  # For a shape in a tensor, even the rank is wrong.
+        return replace(op, types=(None,) * len(op.types))
+    declared = op.types[0] if op.name == "pd_op.full" and op.types else None
+    if isinstance(declared, Type) and declared.shape and op.attributes.get("shape") == []:
+        # It stands in for a variable that a branch or a loop has yet to assign.
+        return replace(op, attributes=op.attributes | {"shape": [abs(size) for size in declared.shape]})
+    return op
+
+
 def _misdeclares(op: Op) -> bool:
     """Whether Paddle may have done arithmetic on the -1 of a dynamic size, as it does for these ops."""
     if op.name == "pd_op.cumsum":
@@ -157,9 +177,29 @@ def _pruned(block: Block) -> Block:
     live, kept = set(block.results), []
     for op in reversed(block.ops):
         if live.intersection(op.results):
-            kept.append(replace(op, blocks=tuple(map(_pruned, op.blocks))))
+            kept.append(_narrowed(op, live) if op.name in CONTROL_FLOW else op)
             live.update(kept[-1].reads())
     return replace(block, ops=tuple(reversed(kept)))
+
+
+def _narrowed(op: Op, live: set[int]) -> Op:
+    """An `if` or `while` without the results that nothing reads. Paddle makes one of every local variable."""
+    wanted, extra = [value in live for value in op.results], [True] * (op.name == "pd_op.while")
+    while True:
+        blocks = [_pruned(Block((), b.ops, tuple(itertools.compress(b.results, extra + wanted)))) for b in op.blocks]
+        read = blocks[0].free()
+        carried = [a or b in read for a, b in zip(wanted, op.blocks[0].arguments, strict=True)] if extra else wanted
+        if carried == wanted:
+            break
+        wanted = carried
+
+    def some(items: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(itertools.compress(items, wanted))
+
+    blocks = [replace(block, arguments=some(saved.arguments)) for block, saved in zip(blocks, op.blocks, strict=True)]
+    return Op(
+        op.name, op.operands[:1] + some(op.operands[1:]), some(op.results), some(op.types), op.attributes, (*blocks,)
+    )
 
 
 def _check_support(body: Block) -> None:

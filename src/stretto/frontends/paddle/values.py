@@ -44,6 +44,7 @@ class Known:
 Value = Tensor | Known
 Number = Annotated[Any, "the one element of an operand"]
 Numbers = Annotated[list[Any], "the elements of an operand, or of a list of scalars"]
+Elements = Annotated[list[Any], "like Numbers, but an element that depends on data stays a tensor, of rank 0"]
 
 
 def is_symbolic(item: Any) -> bool:
@@ -102,6 +103,12 @@ def numbers(value: Any) -> list[Any]:
     if isinstance(value, Tensor):
         return value.reshape(-1).tolist() if value.ndim else [value.item()]
     return list(value.items) if isinstance(value, Known) else [value]
+
+
+def elements(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return [element for item in value for element in elements(item)]
+    return list(value.reshape(-1).unbind()) if isinstance(value, Tensor) else numbers(value)
 
 
 def scalar(value: Value, device: torch.device) -> Any:

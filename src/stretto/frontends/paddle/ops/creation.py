@@ -18,6 +18,7 @@ from stretto.frontends.paddle.values import (
     is_small,
     is_symbolic,
     numbers,
+    surely,
 )
 
 
@@ -131,6 +132,12 @@ def meshgrid(inputs: list[Tensor]) -> list[Tensor]:
 @translates("one_hot")
 def one_hot(x: Tensor, num_classes: Number) -> Tensor:
     return (x.unsqueeze(-1) == torch.arange(num_classes, dtype=x.dtype, device=x.device)).float()
+
+
+@translates("sequence_mask")
+def sequence_mask(x: Tensor, max_len: Number, *, out: Type) -> Tensor:
+    longest = x.max().item() if surely(max_len < 0) else max_len
+    return (torch.arange(longest, device=x.device) < x.unsqueeze(-1)).to(out.dtype)
 
 
 @translates("uniform")

@@ -1,5 +1,6 @@
 """Reading and writing parts of a tensor. Everywhere, a negative index counts from the end."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,27 +9,40 @@ from torch import Tensor
 
 from stretto.frontends.paddle.ops.creation import constant
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Number, Numbers, as_tensor, surely
+from stretto.frontends.paddle.values import Elements, Number, Numbers, as_tensor, numbers, surely
 
 aten: Any = torch.ops.aten  # Python's indexing compares sizes to find shortcuts, which would narrow a trace.
 _TO_THE_END = 2**31 - 1
 
 Range = tuple[int, Any, Any, int, bool]
-"""An axis, a start, an end and a positive step, and whether they apply to the flipped axis."""
+"""An axis, a start, an end and a positive step, and whether they apply to the flipped axis.
+
+A start that is a tensor is one index, such as a loop's counter, and is never read on the host.
+"""
 
 
-def _ranges(axes: list[int], starts: list[Any], ends: list[Any], steps: list[Any] | None) -> list[Range]:
-    ranges = []
+def _ranges(
+    axes: list[int], starts: list[Any], ends: list[Any], steps: list[Any] | None, single: Sequence[int] = ()
+) -> list[Range]:
+    ranges: list[Range] = []
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+        if axis in single:  # An index of -1 is saved as the range from -1 to 0.
+            to_end = isinstance(start, Tensor) or surely(start == -1)
+            ranges.append((axis, start, None if to_end else start + 1, 1, False))
+            continue
+        first, last = numbers([start, end])
         flipped = bool(step < 0)
-        first, last = (-1 - start, -1 - end) if flipped else (start, end)
+        first, last = (-1 - first, -1 - last) if flipped else (first, last)
         ranges.append((axis, first, None if surely(last >= _TO_THE_END - 1) else last, abs(step), flipped))
     return ranges
 
 
 def _read(x: Tensor, ranges: list[Range]) -> Tensor:
     for axis, start, end, step, flipped in ranges:
-        x = aten.slice.Tensor(x.flip(axis) if flipped else x, axis, start, end, step)
+        if isinstance(start, Tensor):
+            x = gather(x, start.reshape(1), axis)
+        else:
+            x = aten.slice.Tensor(x.flip(axis) if flipped else x, axis, start, end, step)
     return x
 
 
@@ -37,17 +51,24 @@ def _written(x: Tensor, ranges: list[Range], part: Tensor) -> Tensor:
         return part
     axis, start, end, step, flipped = ranges[0]
     inner = _written(_read(x, ranges[:1]), ranges[1:], part)
+    if isinstance(start, Tensor):
+        chosen = torch.arange(x.shape[axis], device=x.device) == _from_start(start, x.shape[axis])
+        return torch.where(chosen.reshape([-1] + [1] * (x.ndim - 1 - axis % x.ndim)), inner, x)
     x = torch.slice_scatter(x.flip(axis) if flipped else x, inner, axis, start, end, step)
     return x.flip(axis) if flipped else x
 
 
 @translates("slice")
 def take_slice(
-    x: Tensor, starts: Numbers, ends: Numbers, *, axes: list[int], decrease_axis: list[int] | None = None
+    x: Tensor, starts: Elements, ends: Elements, *, axes: list[int], decrease_axis: Sequence[int] = ()
 ) -> Tensor:
-    dropped = {axis % x.ndim for axis in decrease_axis or ()}
-    for axis, *bounds in sorted(_ranges([axis % x.ndim for axis in axes], starts, ends, None), reverse=True):
-        x = x.select(axis, bounds[0]) if axis in dropped else aten.slice.Tensor(x, axis, *bounds[:2])
+    dropped = [axis % x.ndim for axis in decrease_axis]
+    ranges = _ranges([axis % x.ndim for axis in axes], starts, ends, None, dropped)
+    for axis, start, *rest in sorted(ranges, key=lambda entry: -entry[0]):
+        if axis not in dropped:
+            x = aten.slice.Tensor(x, axis, start, rest[0])
+        else:
+            x = gather(x, start, axis) if isinstance(start, Tensor) else x.select(axis, start)
     return x
 
 
@@ -60,17 +81,15 @@ def strided_slice(x: Tensor, starts: Numbers, ends: Numbers, strides: Numbers, *
 def set_value_with_tensor(
     x: Tensor,
     values: Tensor,
-    starts: Numbers,
-    ends: Numbers,
+    starts: Elements,
+    ends: Elements,
     steps: Numbers,
     *,
     axes: list[int],
     decrease_axes: list[int],
     none_axes: list[int],
 ) -> Tensor:
-    # An index of -1 is saved as the range from -1 to 0.
-    last = [axis in decrease_axes and surely(start == -1) for axis, start in zip(axes, starts, strict=True)]
-    ranges = _ranges(axes, starts, [_TO_THE_END if flag else end for flag, end in zip(last, ends, strict=True)], steps)
+    ranges = _ranges(axes, starts, ends, steps, decrease_axes)
     target = _read(x, ranges).shape
     seen: list[Any] = list(enumerate(target))
     for axis in none_axes:
@@ -84,8 +103,8 @@ def set_value_with_tensor(
 @translates("set_value")
 def set_value(
     x: Tensor,
-    starts: Numbers,
-    ends: Numbers,
+    starts: Elements,
+    ends: Elements,
     steps: Numbers,
     *,
     axes: list[int],

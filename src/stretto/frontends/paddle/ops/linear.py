@@ -1,10 +1,13 @@
 """Matrix products."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.frontends.paddle.registry import translates
+from stretto.frontends.paddle.values import surely
 
 
 @translates("matmul", "bmm", "mv")
@@ -30,3 +33,19 @@ def dot(x: Tensor, y: Tensor) -> Tensor:
 @translates("einsum")
 def einsum(x: list[Tensor], *, equation: str) -> Tensor:
     return torch.einsum(equation, *x)
+
+
+@translates("inverse")
+def inverse(x: Tensor) -> Tensor:
+    return torch.inverse(x)
+
+
+@translates("flash_attn")
+def flash_attn(q: Tensor, k: Tensor, v: Tensor, seed: Any, mask: Tensor | None, *, causal: bool = False) -> Tensor:
+    """Operands are [batch, sequence, heads, features]. A causal mask lines the last query up with the last key."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if causal and (mask is not None or not surely(q.shape[2] == k.shape[2])):
+        seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        mask, causal = seen if mask is None else mask.masked_fill(~seen, -torch.inf), False
+    grouped = bool(q.shape[1] != k.shape[1])
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped).transpose(1, 2)

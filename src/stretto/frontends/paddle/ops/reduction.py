@@ -37,7 +37,7 @@ def _translate_reduction(name: str, function: Callable[[Tensor, list[int], bool]
 
 _REDUCTIONS: dict[str, Any] = {
     "all": torch.all, "any": torch.any, "max": torch.amax, "amax": torch.amax, "min": torch.amin, "amin": torch.amin,
-    "logsumexp": torch.logsumexp, "mean": _mean, "prod": _prod,
+    "logsumexp": torch.logsumexp, "mean": _mean, "mean_all": _mean, "prod": _prod,
 }  # fmt: skip
 for _name, _function in _REDUCTIONS.items():
     _translate_reduction(_name, _function)

@@ -12,6 +12,9 @@ from stretto.frontends.paddle.ops.sizes import times
 from stretto.frontends.paddle.registry import translates
 from stretto.frontends.paddle.values import Numbers, converted, surely
 
+_CUBIC_OVERSHOOT = 3 / 32
+"""The negated weight of the outer taps of a cubic, half way between two pixels."""
+
 
 @translates("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp")
 def interpolate(
@@ -44,7 +47,14 @@ def interpolate(
             x = _resample(x, axis + 2, size, factors[axis] if factors else None, nearest, align_corners)
         return in_format(x, data_format)
     for axis, size in enumerate(sizes, 2):
-        if not nearest and not align_corners and not surely(size > 1):  # A lone output is the first input.
+        if nearest or align_corners or surely(size > 1):
+            continue
+        # Paddle samples a lone output half a pixel before the first input, not in the middle.
+        if interp_method == "bicubic":
+            if size == 1:
+                first, second = (x.narrow(axis, start, 1) for start in (0, torch.sym_min(x.shape[axis] - 1, 1)))
+                x = first + (first - second) * _CUBIC_OVERSHOOT
+        else:
             x = x.narrow(axis, 0, torch.sym_min(x.shape[axis], 1 + (size - 1) * x.shape[axis]))
     if factors:
         resize = getattr(torch.ops.aten, f"upsample_{interp_method}{rank}d").default

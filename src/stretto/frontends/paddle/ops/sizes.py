@@ -27,6 +27,11 @@ def numel(x: Value) -> Known:
     return Known(torch.int64, (math.prod(x.shape),), 0)
 
 
+@translates("is_empty")
+def is_empty(x: Value) -> Known:
+    return Known(torch.bool, (math.prod(x.shape) == 0,), 0)
+
+
 @functools.cache
 def _as_fraction(factor: float) -> Fraction | None:
     """A fraction whose multiples fall between the same integers as float32's products with `factor`."""
