@@ -1,7 +1,6 @@
 """The compiled model that users hold, and `stretto.load`."""
 
 import io
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -44,8 +43,7 @@ class CompiledModule(Runner):
         self._recipe, self._allow_ops, self._how = recipe, allow_ops, how
         how["device"] = self._device
         self._notes = dict(notes or {})
-        self._swapping = threading.Lock()
-        self.register_load_state_dict_pre_hook(_refuse_weights)
+        self.register_load_state_dict_pre_hook(_refuse_weights)  # type: ignore[no-untyped-call]
 
     @property
     def report(self) -> Report:
@@ -78,10 +76,11 @@ class CompiledModule(Runner):
 
         recipe, given = self._get_recipe(), read_weights(weights)
         buffers = recipe.buffers(given)
-        program = build_program(self._program.signature, recipe.fill(given), recipe.options, self._store)
+        with self._on_device():
+            program = build_program(self._program.signature, recipe.fill(given), recipe.options, self._store)
         fresh = Runner(program, **self._how)
         parts = {name: part for name, part in vars(fresh).items() if name not in {*_MODULES_OWN, "_warned", "_turn"}}
-        with self._turn, self._swapping:
+        with self._turn:
             self._wait()  # The old engines must outlive their work.
             for name, buffer in fresh._state.items():
                 buffer.copy_(buffers.get(name, self._state[name]))
@@ -89,10 +88,6 @@ class CompiledModule(Runner):
                 fresh._lane.pinned += self._lane.pinned  # The caller's own CUDA graphs go on with the old weights.
                 torch.cuda.synchronize(self._device)
             vars(self).update(parts)
-
-    def _bind(self, *args: Any, **kwargs: Any) -> Any:
-        with self._swapping:  # Or an engine from before a swap could be remembered after it.
-            return super()._bind(*args, **kwargs)
 
     def _wait(self) -> None:
         if self._lane:
