@@ -54,7 +54,7 @@ def test_maxima_and_the_first_of_their_places(shapes):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_nan_is_the_maximum(dtype):
+def test_maxima_of_nan_and_of_minus_infinity(dtype):
     def f(x):
         return (
             F.max_pool2d(x, 3, 2, 1),
@@ -63,7 +63,9 @@ def test_a_nan_is_the_maximum(dtype):
         )
 
     x = sample(2, 2, 8, 7, dtype=dtype)
-    check(f, x.masked_fill(x > 1, math.nan))
+    check(
+        f, x.masked_fill(x > 1, math.nan), x.masked_fill(x < 1, -math.inf), x.masked_fill(x < 1, torch.finfo(dtype).min)
+    )
 
 
 @STATIC_AND_DYNAMIC

@@ -40,10 +40,10 @@ def _taps(source: Value, mode: int) -> list[tuple[Value, Value]]:
 @converts(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool, *, out: Var) -> Value:
     x, grid = x.widened(), grid.widened()  # A half cannot even count the pixels of a large image.
-    if x.rank == 4:
+    if x.rank == 4 and (mode, padding) != (_NEAREST, _REFLECTION):
         layer = GridSample(("linear", "nearest", "cubic")[mode], ("fill", "clamp", "reflect")[padding], align_corners)
         return emit(layer, x, grid)
-    # TensorRT-RTX 1.4 samples no volumes.
+    # TensorRT-RTX 1.4 samples no volumes, and picks the other pixel where a reflection falls between two.
     batch, channels, *extents = x.shape
     count = math.prod(out.shape[2:])
     flat, points = (

@@ -113,7 +113,9 @@ def max_pool(
 ) -> Value:
     slides = _slides(count, x, out, kernel, stride, padding, dilation, ceil_mode)
     if _native(x, slides):
-        return _pool("max", x, slides)
+        # TensorRT passes over NaN and minus infinity, so a second pool looks for windows that should give them.
+        kinds = _pool("max", where(unary("isnan", x), 2, (x > -math.inf).to(x.dtype)), slides)
+        return where(kinds > 1, math.nan, where(kinds < 1, -math.inf, _pool("max", x, slides)))
     for slide in slides:
         taken = windows.read(x, slide.axis, *slide.windows(), extreme(x.dtype, largest=False))
         x = elementwise.reduce("max", taken, slide.axis + 1)

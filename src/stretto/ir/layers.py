@@ -109,7 +109,8 @@ class Unary(Op):
 class Binary(Op):
     """`function` is a member of TensorRT's `ElementWiseOperation`, in lower case.
 
-    Integer `div` truncates. `min` and `max` keep a NaN only from the first operand.
+    Integer `div` truncates. `min` and `max` keep the NaN of only one operand: the first in float32,
+    and the second in a half type.
     """
 
     function: str
@@ -228,6 +229,8 @@ class ScatterElements(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
+    """`max` and `min` may pass over a NaN."""
+
     function: Literal["sum", "prod", "max", "min", "avg"]
     axes: tuple[int, ...]
     keep: bool
@@ -250,7 +253,7 @@ class CumSum(Op):
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """Sorted values and their int32 indices. Of equal values the lowest index comes first."""
+    """Sorted values and their int32 indices. Of equal values the lowest index comes first. A NaN is lost."""
 
     k: Size
     axis: int
@@ -349,7 +352,7 @@ class Deconv(Conv):
 
 @dataclass(frozen=True)
 class Pool(Window):
-    """Padding is never the maximum, and counts as zeros in an average."""
+    """Padding counts as zeros in an average. A maximum passes over padding, NaN and minus infinity."""
 
     function: Literal["max", "average"]
     window: tuple[int, ...]

@@ -36,5 +36,6 @@ class GridSample(Op):
     align_corners: bool
 
     def infer(self, x: Tensor, grid: Tensor) -> Tensor:
+        require((self.mode, self.edge) != ("nearest", "reflect"), "TensorRT rounds before it reflects, PyTorch after")
         require(x.rank == grid.rank == 4, f"{self} of {x.shape} at {grid.shape}")
         return Tensor(common_dtype("grid sampling", FLOATS, x, grid), (*x.shape[:2], *grid.shape[1:3]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +23,21 @@ def _divide(a: Tensor, b: Tensor, rounding: str) -> Tensor:
     return torch.div(a, torch.where(b == 0, 1, b), rounding_mode=rounding)
 
 
+def _extreme(beats: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    held, other = (b, a) if a.dtype in (torch.float16, torch.bfloat16) else (a, b)
+    return torch.where(beats(other, held), other, held)
+
+
+def _without_nan(x: Tensor, largest: bool) -> Tensor:
+    """`x` with each NaN replaced by the number that loses to all others."""
+    return x.masked_fill(x.isnan(), -math.inf if largest else math.inf) if x.is_floating_point() else x
+
+
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "not": torch.logical_not,
+    "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
     "recip": torch.reciprocal,
-    **{name: getattr(torch, name) for name in ("abs", "neg", "sign", "ceil", "floor", "round", "isnan", "isinf")},
+    **{name: getattr(torch, name) for name in ("abs", "neg", "ceil", "floor", "round", "isnan", "isinf")},
     **{name: getattr(torch, name) for name in ("exp", "log", "sqrt", "erf", "sin", "cos", "tan", "sinh", "cosh")},
     **{name: getattr(torch, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
 }
@@ -36,8 +48,8 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "div": lambda a, b: _divide(a, b, "trunc"),
     "floor_div": lambda a, b: _divide(a, b, "floor"),
     "pow": torch.pow,
-    "min": lambda a, b: torch.where(b < a, b, a),
-    "max": lambda a, b: torch.where(b > a, b, a),
+    "min": partial(_extreme, torch.lt),
+    "max": partial(_extreme, torch.gt),
     "and": torch.logical_and,
     "or": torch.logical_or,
     "xor": torch.logical_xor,
@@ -92,6 +104,8 @@ def binary(op: layers.Binary, point: Point, a: Tensor, b: Tensor) -> Tensor:
 
 @defines(layers.Activation)
 def activation(op: layers.Activation, point: Point, x: Tensor) -> Tensor:
+    if (op.function, x.dtype == torch.float32) in (("clip", True), ("hard_sigmoid", False)):
+        x = _without_nan(x, largest=op.function == "clip")
     return _ACTIVATIONS[op.function](x.float(), op.alpha, op.beta).to(x.dtype)
 
 
@@ -167,6 +181,8 @@ def reduce(op: layers.Reduce, point: Point, x: Tensor) -> Tensor:
         for axis in sorted(op.axes, reverse=True):
             x = x.prod(axis, op.keep, dtype=x.dtype)
         return x
+    if op.function in ("max", "min"):
+        x = _without_nan(x, op.function == "max")
     function = {"sum": Tensor.sum, "avg": Tensor.mean, "max": Tensor.amax, "min": Tensor.amin}
     return function[op.function](x, op.axes, op.keep).to(x.dtype)  # type: ignore[operator,no-any-return]
 
@@ -178,7 +194,12 @@ def cumsum(op: layers.CumSum, point: Point, x: Tensor) -> Tensor:
 
 @defines(layers.TopK)
 def top_k(op: layers.TopK, point: Point, x: Tensor) -> tuple[Tensor, Tensor]:
-    values, indices = x.sort(dim=op.axis, descending=op.largest, stable=True)
+    require(evaluate(op.k, point) > 0, "top-k of no elements")
+    # A NaN comes last, as the worst number there is, and loses its index.
+    ranks = (-x if op.largest else x) if x.is_floating_point() else ~x if op.largest else x
+    indices = ranks.argsort(dim=op.axis, stable=True)
+    values = x.gather(op.axis, indices)
+    values, indices = _without_nan(values, op.largest), indices.masked_fill(values.isnan(), x.shape[op.axis] - 1)
     k = evaluate(op.k, point)
     return values.narrow(op.axis, 0, k), indices.narrow(op.axis, 0, k).int()
 
@@ -234,5 +255,8 @@ def deconv(op: layers.Deconv, point: Point, x: Tensor, *weights: Tensor) -> Tens
 
 @defines(layers.Pool)
 def pool(op: layers.Pool, point: Point, x: Tensor) -> Tensor:
-    name, edge = ("max_pool", -math.inf) if op.function == "max" else ("avg_pool", 0)
+    name, edge = "avg_pool", 0.0
+    if op.function == "max":
+        name, edge = "max_pool", torch.finfo(x.dtype).min
+        x = _without_nan(x, largest=True).clamp(min=edge)
     return _functional(name, x)(_pad(x.float(), op, value=edge), op.window, op.stride).to(x.dtype)
