@@ -44,6 +44,13 @@ def test_an_exported_program_is_verified_against_its_own_file(monkeypatch):
     assert as_json("verify", "../a.stretto")["ok"]
 
 
+def test_specialized_sizes_are_verified_too():
+    report = as_json("compile", f"{MODELS}:linear", "-s", "n=1..8,3", "--specialize", "n = 5")
+    assert len(report["engines"]) == 2
+    calls = as_json("verify", "linear.stretto", f"{MODELS}:linear")["calls"]
+    assert "input: float32[5, 3]" in [call["inputs"] for call in calls]
+
+
 def test_a_paddle_folder():
     (call, *_) = recipes.write("format_probe", "probe")
     np.savez("in.npz", **call)
@@ -146,6 +153,7 @@ MISTAKES = [
     (f"compile {MODELS}:linear -p fp61", "--precision is 'fp61'"),
     (f"compile {MODELS}:linear --no-fallback --in-pytorch aten.linear", "With --no-fallback"),
     (f"compile {MODELS}:linear -o absent/m.stretto", "folder does not exist"),
+    (f"compile {MODELS}:linear --specialize 4", "--specialize is '4'"),
     ("inspect ids.npy", "Cannot load 'ids.npy'"),
     ("inspect PAIR --html PAIR", "would be lost"),
     ("run absent.stretto --random", "Cannot load 'absent.stretto'"),

@@ -46,7 +46,7 @@ def test_resnet_from_the_hub(tmp_path, origin):
     file = stretto("compile", "timm:resnet18.a1_in1k")["file"]
     facts = stretto("inspect", file, "--html", "page.html")
     assert (len(facts["engines"]), facts["fallbacks"]) == (1, [])
-    assert len(stretto("verify", file)["calls"]) == 3
+    assert [call["label"] for call in stretto("verify", file)["calls"]] == ["smallest and tuned", "largest"]
     x = torch.randn(3, 3, 224, 224)
     np.save("x.npy", x.numpy())
     stretto("run", file, "x.npy", "-o", "y.npy")

@@ -155,6 +155,17 @@ def test_exported_sources_and_functions(pair, tmp_path):
     assert "float32[1, 8], not float32[1, 7]" in repr(mismatch(fast, lambda x: model(x)["scores"][:, 1:]))
 
 
+@pytest.mark.slow
+def test_a_live_paddle_layer_is_compared_with_paddle_itself():
+    paddle = pytest.importorskip("paddle")
+    layer = paddle.nn.Sequential(paddle.nn.Tanh(), paddle.nn.Linear(4, 4))
+    layer.eval()
+    fast = stretto.compile(layer, shapes=["1..4,4"])
+    assert stretto.verify(fast, layer)
+    layer[1].weight.set_value(-layer[1].weight)
+    assert mismatch(fast, layer).culprit.op.startswith(("aten.matmul", "aten.linear"))
+
+
 def test_mistakes(pair):
     fast, model = pair
     for args, message in [

@@ -25,7 +25,7 @@ DEFAULTS: dict[str, Any] = {
     "in_pytorch": (),
     "in_fp32": (),
     "cuda_graphs": True,
-    "adapt": True,
+    "specialize": True,
     "cache": True,
     "watch_weights": True,
 }
@@ -102,6 +102,8 @@ class Dispatcher:
             raise StrettoError(f"Stretto has no mode '{self._mode}'. Leave `mode` out, and steer it with `options`.")
         if unknown := [name for name in self._settings if name not in DEFAULTS]:
             raise StrettoError(f"`options` has {unknown}, but Stretto's are {list(DEFAULTS)}. Use those.")
+        if not isinstance(self._settings["specialize"], bool):
+            raise StrettoError("Under `torch.compile`, sizes have no names. Set `specialize` to True or False.")
         Options(self._settings["precision"])
 
     def _watch_weights(self, args: Sequence[Any]) -> None:
@@ -130,7 +132,7 @@ class Dispatcher:
         if fallbacks := program.report.fallbacks:
             lines = dict.fromkeys(f"  {f.op}: {f.reason}" + (f" ({f.source})" if f.source else "") for f in fallbacks)
             self._warn("These ops stay in PyTorch:\n" + "\n".join(lines))
-        how = {name: self._settings[name] for name in ("cuda_graphs", "adapt")}
+        how = {"cuda_graphs": self._settings["cuda_graphs"], "adapt": self._settings["specialize"]}
         run = Runner(program, device=device, store=store, **how)
         return Build(ranges, floats, passed, run)
 

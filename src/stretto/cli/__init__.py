@@ -58,6 +58,9 @@ def compile_(
     fallback: Annotated[bool, Option(help="Let PyTorch run the ops that TensorRT cannot.")] = True,
     in_pytorch: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule for PyTorch.")] = None,
     in_fp32: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule not to narrow.")] = None,
+    specialize: Annotated[
+        list[str] | None, Option(metavar="SIZES", help="Add a static engine, as for batch=1,tokens=128.")
+    ] = None,
     portable: Annotated[bool, Option(help="Keep the layers, so that any TensorRT can build them again.")] = True,
     cache: Annotated[bool, Option(help="Use the engine cache.")] = True,
     imports: Imports = None,
@@ -68,7 +71,7 @@ def compile_(
         from stretto.cli.commands import compile_model
 
         options = {"precision": precision, "fallback": fallback, "cache": cache}
-        names = {"in_pytorch": in_pytorch or [], "in_fp32": in_fp32 or []}
+        names = {"in_pytorch": in_pytorch or [], "in_fp32": in_fp32 or [], "specialize": specialize or []}
         compile_model(out, model, output, shapes or [], examples or [], portable, options | names)
 
 

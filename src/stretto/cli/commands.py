@@ -52,6 +52,7 @@ def compile_model(
     for name in ("in_pytorch", "in_fp32"):
         options[name] = [part for word in options[name] for part in word.split(",")]
     options["precision"] = options["precision"] and options["precision"].strip().lower()
+    options["specialize"] = list(map(models.parse_sizes, options["specialize"])) or True
     fast = stretto.compile(model.source, args, kwargs, shapes=shapes, **options)
     fast._notes["source"] = model.spec
     with out.working(f"Saving {output}"):

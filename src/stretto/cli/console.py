@@ -34,6 +34,7 @@ class Exit(IntEnum):
 _FLAGS = {
     "`shapes`": "--shape",
     "`precision`": "--precision",
+    "`specialize`": "--specialize",
     "`tolerance`": "--tolerance",
     "`in_pytorch`": "--in-pytorch",
     "`in_fp32`": "--in-fp32",
@@ -59,7 +60,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def with_flags(message: object) -> str:
-    return re.sub("|".join(_FLAGS), lambda match: _FLAGS[match[0]], str(message))
+    text = re.sub(r"shapes=\{'([^']*)': '([^']*)'\}", r"--shape \1=\2", str(message))
+    return re.sub("|".join(_FLAGS), lambda match: _FLAGS[match[0]], text)
 
 
 def _strict(value: Any) -> Any:

@@ -169,3 +169,10 @@ def parse_shapes(words: Sequence[str], model: Model) -> dict[str, str] | list[st
             "Name an input in all or in none."
         )
     return named or in_order
+
+
+def parse_sizes(word: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"(.+)=([0-9]{1,18})", part) for part in "".join(word.split()).split(",")]
+    if not all(pairs):
+        raise StrettoError(f"`specialize` is '{word}'. Give each named size a value, as in batch=1,tokens=128.")
+    return {pair[1]: int(pair[2]) for pair in pairs if pair}

@@ -18,7 +18,7 @@ def obstacle(program: Program) -> str | None:
         ops = ", ".join(dict.fromkeys(fallback.op for fallback in program.report.fallbacks))
         return f"PyTorch runs some of its ops ({ops})"
     if len(program.variants) > 1:
-        return "it takes different paths at different sizes, each with an engine of its own"
+        return "it has different engines for different sizes"
     if program.state or variant.writes or variant.tree.kind == "effects":
         return "it updates its buffers or inputs in place"
     if len(variant.steps) != 1 or not isinstance(variant.steps[0], EngineStep):

@@ -29,7 +29,7 @@ from stretto.verification import probe, samples
 from stretto.verification.compare import default_tolerance, difference
 from stretto.verification.locate import explain, first_divergence
 from stretto.verification.result import Comparison, MismatchError, Verification
-from stretto.verification.source import runnable
+from stretto.verification.source import runnable, traceable
 
 __all__ = ["verify"]
 
@@ -73,7 +73,7 @@ def verify(
         ran_on = torch.cuda.get_device_name(fast._device) if on_gpu else "the reference evaluator"
         result = Verification(compared, tolerance, ran_on)
         if failing is not None:
-            raise MismatchError(_located(result, fast, source, failing))
+            raise MismatchError(_located(result, fast, traceable(model, source), failing))
     return result
 
 

@@ -84,7 +84,7 @@ def explain(found: Divergence, graph: AtenGraph, expected: dict[Var, torch.Tenso
             fix = _kept_wide(node, graph, expected, half, options.in_fp32)
     elif narrow and half and found.before:
         name = _name_for(node, graph)
-        problem += f" If the source has the same weights, rounding is the cause: try adding '{name}' to `in_fp32`."
+        problem += f" Check that the source has the same weights. If it has, try adding '{name}' to `in_fp32`."
     elif any(var.data is not None for var in node.inputs):
         problem += " Check that the source still has the weights that were compiled."
     return Culprit(str(node.op), node.origin.source, node.origin.module, problem, fix)

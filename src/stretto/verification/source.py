@@ -3,6 +3,7 @@
 import itertools
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch.export import ExportedProgram
 from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
+from stretto.frontends.paddle.program import Type
+from stretto.frontends.paddle.source import load as load_paddle
 from stretto.frontends.torch.source import Source, prepare
-from stretto.runtime.ports import by_position
+from stretto.runtime.ports import by_position, dims, input_ports
 from stretto.runtime.signature import Signature
 
 
@@ -38,6 +41,14 @@ def runnable(model: Any, signature: Signature) -> Source:
     weights = itertools.chain(module.parameters(), module.buffers())
     device = next((weight.device for weight in weights), torch.device("cpu"))
     return Source(module, signature, by_position(signature), device)
+
+
+def traceable(model: Any, source: Source) -> Source:
+    """A live Paddle layer gives the right results itself, but only its translation has ops to name."""
+    if not paddle.is_paddle(model) or not isinstance(source.module, _Function):
+        return source
+    inputs = [(port.name, Type(port.dtype, tuple(dims(port.shape)))) for port in input_ports(source.signature)]
+    return replace(source, module=load_paddle(model, inputs))
 
 
 def _from_paddle(model: Any) -> torch.nn.Module:
