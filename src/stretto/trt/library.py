@@ -86,11 +86,11 @@ class Library:
         return builder.create_network(1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def new_config(self, builder: Any) -> Any:
+        # NVIDIA asks for REQUIRE_USER_ALLOCATION before a capture, but with it a dynamic engine crashes
+        # TensorRT-RTX 1.4 at its first run. Without it, `capturable` still says when a capture is safe.
         config = builder.create_builder_config()
-        if self.rtx:  # Capturing a CUDA graph ourselves needs this.
-            config.set_flag(self.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
-            if capability() == (7, 5):
-                self.target_turing(config)
+        if self.rtx and capability() == (7, 5):
+            self.target_turing(config)
         return config
 
     def target_turing(self, config: Any) -> None:
