@@ -19,7 +19,7 @@ class _Calibrate(torch.overrides.TorchFunctionMode):
         if function is F.batch_norm:
             x, mean, variance = args[:3]
             mean.copy_(x.mean((0, 2, 3)))
-            variance.copy_(x.var((0, 2, 3)) + x.square().mean())
+            variance.copy_(x.var((0, 2, 3)) + x.square().mean() / 10)  # The floor keeps quiet channels quiet.
         return function(*args, **kwargs)
 
 

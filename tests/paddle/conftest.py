@@ -36,6 +36,8 @@ def oracle(tmp_path_factory):
         assert done.returncode == 0, done.stderr[-3000:]
 
     def saved(name):
+        if MADE and not (root / name).exists():
+            pytest.skip(f"PADDLE_ORACLE holds no {name}")
         arrays = np.load(root / name / "expected.npz")
 
         def side(prefix):

@@ -19,7 +19,7 @@ def test_engine_matches(name, precision):
     module = calibrated(name)
     fast = stretto.compile(module, shapes=SHAPES[name], precision=precision, fallback=False)
     assert len(fast.report.engines) == 1
-    for size in [(2, 64, 96), (1, 32, 32), (4, 256, 256)]:
+    for size in [(2, 64, 96), (1, 128, 64), (4, 256, 256)]:
         inputs = pictures(module, *size, seed=1)
         other = pictures(module, *size, seed=2)[0], *inputs[1:]
         results = fast(*(x.cuda() for x in inputs)), module(*inputs), module(*other)

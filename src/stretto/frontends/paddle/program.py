@@ -106,7 +106,7 @@ def read_program(path: Path) -> Program:
         )
     try:
         return _program(document["program"]["regions"][0]["blocks"][0]["ops"])
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise StrettoError(f"The program '{path}' is damaged ({summarize(error)}). Save the model again.") from None
 
 
@@ -191,6 +191,8 @@ def _type(entry: Any) -> Any:
 def _attribute(entry: Any) -> Any:
     if "VD" in entry:  # An infinity or NaN.
         return float(entry["VD"])
+    if entry["#"] in ("0.a_f32", "0.a_f64"):  # A formatter may have dropped the point.
+        return float(entry["D"])
     if entry["#"] == "0.a_array":
         return [_attribute(item) for item in entry["D"]]
     if entry["#"] == "1.a_scalar":  # Its dtype, then its value.

@@ -105,7 +105,7 @@ def arange(start: Number, end: Number, step: Number, *, out: Type, device: torch
         ratio = converted(span / step, torch.float32) if out.dtype == torch.float32 else span / step
         wide = torch.float64 if out.dtype == torch.float64 else torch.float32
         index = torch.arange(torch.sym_max(math.ceil(ratio), 0), dtype=wide, device=device)
-    return (index * step + start).to(out.dtype)
+    return torch.add(index * step, start).to(out.dtype)
 
 
 @translates("linspace")

@@ -31,8 +31,8 @@ def batch_norm(
     trainable_statistics: bool = False,
 ) -> Tensor:
     stored = use_global_stats or (is_test and not trainable_statistics)
-    statistics = (mean, variance) if stored else (None, None)
-    normal = F.batch_norm(channels_first(x, data_format), *statistics, scale, bias, not stored, 0.0, epsilon)
+    centre, spread = (mean, variance) if stored else (None, None)
+    normal = F.batch_norm(channels_first(x, data_format), centre, spread, scale, bias, not stored, 0.0, epsilon)
     return in_format(normal, data_format)
 
 

@@ -1,5 +1,6 @@
 """Pooling. Paddle allows windows that PyTorch does not, and those are padded by hand."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,15 +43,14 @@ def pool(
 def _windows(
     x: Tensor, kernel: list[int], strides: list[int], pairs: list[Any], kind: str, ceil_mode: bool, exclusive: bool
 ) -> Tensor:
-    function = getattr(F, f"{kind}_pool{len(kernel)}d")
+    function: Callable[..., Tensor] = getattr(F, f"{kind}_pool{len(kernel)}d")
     axes = list(zip(x.shape[2:], kernel, strides, pairs, strict=True))
     # PyTorch drops a last window that starts in the padding, and refuses one that is larger than the input.
     if is_even(pairs) and all(
         2 * p <= k and not (ceil_mode and p + s > k) and not surely(n + 2 * p < k) for n, k, s, (p, _) in axes
     ):
         options = {"count_include_pad": not exclusive} if kind == "avg" else {}
-        pooled: Tensor = function(x, kernel, strides, [p for p, _ in pairs], ceil_mode=ceil_mode, **options)
-        return pooled
+        return function(x, kernel, strides, [p for p, _ in pairs], ceil_mode=ceil_mode, **options)
     counts = [torch.sym_max(n + sum(pair) - k + (s - 1) * ceil_mode, 0) // s + 1 for n, k, s, pair in axes]
     padding = [(p, (count - 1) * s + k - n - p) for count, (n, k, s, (p, _)) in zip(counts, axes, strict=True)]
     pooled = function(pad_ends(x, padding, torch.finfo(x.dtype).min if kind == "max" else 0), kernel, strides)

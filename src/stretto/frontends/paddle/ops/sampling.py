@@ -83,7 +83,8 @@ def _resample(x: Tensor, axis: int, size: Any, factor: float | None, nearest: bo
     if nearest:
         return x.index_select(axis, below)
     share = (position - below).to(x.dtype).reshape([-1] + [1] * (x.ndim - 1 - axis))
-    return x.index_select(axis, below) * (1 - share) + x.index_select(axis, (below + 1).clamp(max=length - 1)) * share
+    above = (below + 1).clamp(max=length - 1)
+    return torch.add(x.index_select(axis, below) * (1 - share), x.index_select(axis, above) * share)
 
 
 @translates("grid_sample")
@@ -150,4 +151,4 @@ def _bin_weights(start: Tensor, end: Tensor, bins: int, size: Any, samples: int,
     position = first + sample * gap
     shares = (1 - (position.clamp(min=0).clamp(max=size - 1) - pixel).abs()).clamp(min=0)
     counted = (sample < count) & (position >= -1) & (position <= size)
-    return (shares * counted / count.clamp(min=1)).sum(-1)
+    return torch.sum(shares * counted / count.clamp(min=1), -1)
