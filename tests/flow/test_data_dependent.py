@@ -38,6 +38,7 @@ def test_shapes_that_pytorch_traces_wrongly():
             [part + 1 for part in torch.unique(y, dim=0, return_inverse=True, return_counts=True)],
             [part + 1 for part in y.unique_consecutive(return_counts=True)],
             y.unique() * 2,
+            *(y[0].abs().long().bincount(weights) for weights in (None, x[0], y[0].long())),
             torch.unique_consecutive(y, dim=-1),
         )
 
@@ -93,6 +94,13 @@ def test_numbers_stay_in_the_engine():
         return x / (top + 1), x + n // 2 + n % 3, x[n], x[:, k % 2], torch.full((2,), n)
 
     check(f, *[(torch.rand(5, 2), torch.tensor(k)) for k in (1, 4, -2)])
+
+
+def test_numbers_compare_in_double_precision():
+    def f(x):
+        return torch.ops.higher_order.cond(x[0].item() > 0.1, lambda x: (x + 1,), lambda x: (x - 1,), (x,))
+
+    check(f, torch.tensor([0.1]), torch.tensor([0.09]), fallback=True)
 
 
 def test_number_as_a_size_gets_its_bound():

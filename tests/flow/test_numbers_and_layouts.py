@@ -126,3 +126,8 @@ def test_viewing_bits_as_another_dtype():
     fast = check(f, torch.randn(3, 4), fallback=True)
     x = torch.randn(4, 3, device=DEVICE).t()
     assert_same(fast(x), f(x.contiguous()))
+
+
+def test_kron_keeps_sizes_dynamic():
+    calls = [(torch.randn(n, 3), torch.randn(m)) for n, m in [(2, 4), (30, 1)]]
+    assert len(check(lambda a, b: torch.kron(a, b), *calls, shapes=["1..30,3", "1..30"]).report.engines) == 1

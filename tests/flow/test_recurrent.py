@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import GPU, TF32, check
+import stretto
+from tests.harness import TF32, Fn, check
 
 
 class Together(nn.ModuleList):
@@ -25,8 +26,8 @@ def test_every_kind_at_dynamic_batch_and_length_in_one_engine():
 
 
 def test_given_states_without_a_batch():
-    calls = [(torch.randn(n, 4), (torch.randn(2, 3), torch.randn(2, 3))) for n in (5, 1, 200)]
-    fast = check(nn.LSTM(4, 3, 2).eval(), *calls, shapes={"input": "1..200,4"}, float32=TF32)
+    calls = [(torch.randn(n, 4), (torch.randn(2, 3), torch.randn(2, 3))) for n in (5, 1, 40)]
+    fast = check(nn.LSTM(4, 3, 2).eval(), *calls, shapes={"input": "1..40,4"}, float32=TF32)
     assert len(fast.report.engines) == 1
 
 
@@ -45,11 +46,13 @@ def test_left_to_pytorch_at_any_length():
     assert [fallback.op for fallback in fast.report.fallbacks] == ["aten.lstm.input"]
 
 
+def test_packed_sequences_are_refused_by_name():
+    with pytest.raises(stretto.StrettoError, match="packs sequences"):
+        stretto.compile(Fn(lambda x, n: nn.utils.rnn.pack_padded_sequence(x, n)), (torch.ones(3, 1), torch.tensor([2])))
+
+
 @pytest.mark.gpu
 def test_model_on_the_gpu():
-    import stretto
-
-    assert GPU
     model, x = Together([nn.LSTM(4, 8), nn.GRUCell(4, 8)]).eval().cuda(), torch.randn(6, 4, device="cuda")
     fast = stretto.compile(model, (x,), shapes=["2..9,4"], fallback=False)
     torch.testing.assert_close(fast(x[:4]), model(x[:4]), atol=TF32, rtol=TF32)

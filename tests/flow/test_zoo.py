@@ -79,3 +79,15 @@ def test_a_cache_given_as_an_argument_grows_as_in_eager():
     row = zoo.Row("llama")
     row.compare((fast(ids, past_key_values=ours), ours), (model(ids, past_key_values=theirs), theirs))
     assert (ours.get_seq_length(), row.problems) == (5, [])
+
+
+@torch.no_grad()
+def test_a_static_cache_is_written_in_place():
+    model = llama().eval().to(zoo.DEVICE)
+    prompt, *steps = torch.randint(50, (1, 7), device=zoo.DEVICE).split([4, 1, 1, 1], 1)
+    ours, theirs = (model(prompt, past_key_values=hf.StaticCache(model.config, 12)).past_key_values for _ in range(2))
+    fast = stretto.compile(model, steps[:1], {"past_key_values": ours}, fallback=False)
+    row = zoo.Row("llama")
+    for ids in steps:
+        row.compare((fast(ids, past_key_values=ours), ours), (model(ids, past_key_values=theirs), theirs))
+    assert (ours.get_seq_length(), row.problems) == (7, [])

@@ -233,6 +233,12 @@ def as_value(operand: Operand, dtype: torch.dtype) -> Value:
     return Value(torch.tensor(operand, dtype=exact, device="cpu").to(dtype).to(getattr(torch, carried(dtype))))
 
 
+def _exact_in_engine(number: Any) -> bool:
+    if isinstance(number, float):
+        return torch.tensor(number, dtype=torch.float32, device="cpu").item() == number
+    return sizes.kind_of(number) is not float or number in active_builder().numbers
+
+
 def _size_value(size: Expr) -> Value:
     numbers, kind = active_builder().numbers, sizes.kind_of(size)
     if isinstance(size, Symbol) and size in numbers:
@@ -241,12 +247,14 @@ def _size_value(size: Expr) -> Value:
         return emit(layers.SizeValue(size))
     if not isinstance(size, Call):
         raise Unsupported("it uses a number that was read out of a tensor and has no bounds")
+    if kind is bool and not all(map(_exact_in_engine, size.args)):  # So the host compares, in double precision.
+        return emit(layers.SizeValue(sizes.apply("where", size, 1, 0))).to(torch.bool)
     dtype = torch.float32 if kind is float else result_type(*size.args)
     args = [as_value(arg, dtype) for arg in size.args]
     if size.function == "where":
         return emit(layers.Select(), as_value(size.args[0], torch.bool), *args[1:])
     if size.function in ("floordiv", "mod") and kind is int:
-        quotient = binary("floor_div", *args[:2])
+        quotient = binary("floor_div", args[0], args[1])
         return quotient if size.function == "floordiv" else args[0] - quotient * args[1]
     # Python computes in double precision, so only a number straight from a tensor rounds the same here.
     if size.function in ("trunc", "floor", "ceil", "round") and isinstance(size.args[0], Symbol):

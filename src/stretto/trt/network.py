@@ -1,7 +1,6 @@
 """Writes a layer graph into a TensorRT network."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar
@@ -48,7 +47,6 @@ class Network:
         self.profile = builder.create_optimization_profile()
         self.constants: dict[Tensor, Constant] = {}
         self.tensors: dict[Tensor, Any] = {}
-        self.repeats: Counter[object] = Counter()
         self._buffers: list[Any] = []  # TensorRT reads weights when it builds, and owns none.
         self._dims: dict[Expr, tuple[Any, int, int, int]] = {}
         self._shapes: dict[Shape, Any] = {}

@@ -31,7 +31,8 @@ class Attributes:
 
         writes = []
         for path, held, name, old, is_buffer in self._before:
-            if (new := held.get(name)) is old:
+            new: Any = held.get(name)
+            if new is old:
                 continue
             if is_buffer:
                 held[name] = old

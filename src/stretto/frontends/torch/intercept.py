@@ -1,9 +1,9 @@
 """Watches a model's calls as it is traced, and swaps ops whose shapes PyTorch traces wrongly.
 
 PyTorch finds a recurrent network's shapes by unrolling it, which fixes the length. It also forgets that
-`masked_select` broadcasts and that `unique` counts in int64, and torchvision declares that `nms` keeps at
-least two boxes. Each is traced as a double that has the same schema and only a rule for shapes. The
-importer puts the original back, so no double is ever run or saved.
+`masked_select` broadcasts, mistakes the dtypes of `unique` and `bincount`, and is told by torchvision that
+`nms` keeps at least two boxes. Each is traced as a double that has the same schema and only a rule for
+shapes. The importer puts the original back, so no double is ever run or saved.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stretto import compat
+from stretto.errors import StrettoError
 
 aten = torch.ops.aten
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
@@ -39,12 +40,31 @@ def _some(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 
 def _unique_shapes(x: torch.Tensor, dim: int | None, indexed: bool) -> tuple[torch.Tensor, ...]:
-    count = torch.library.get_ctx().new_dynamic_size()
+    count: Any = torch.library.get_ctx().new_dynamic_size()
     shape, places = [count], x.shape
     if dim is not None:
         shape, places = list(x.shape), x.shape[dim : dim + 1 or None]
         shape[dim] = count
     return x.new_empty(shape), *(x.new_empty(s if indexed else 0, dtype=torch.int64) for s in (places, count))
+
+
+def _bincount_shape(x: torch.Tensor, weights: torch.Tensor | None = None, *_: Any) -> torch.Tensor:
+    dtype = torch.int64 if weights is None else weights.dtype if weights.dtype == torch.float32 else torch.float64
+    return _some(x).to(dtype)
+
+
+def _kron(a: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    rank = max(a.ndim, other.ndim)
+    pairs = list(zip(*([1] * (rank - x.ndim) + list(x.shape) for x in (a, other)), strict=True))
+    left, right = [n for m, _ in pairs for n in (m, 1)], [m for _, n in pairs for m in (1, n)]
+    return (a.reshape(left) * other.reshape(right)).reshape([m * n for m, n in pairs])
+
+
+def _refuse_packing(*_: Any, **__: Any) -> None:
+    raise StrettoError(
+        "The model packs sequences, which `torch.export` cannot trace through a recurrent network. "
+        "Run the network on the padded batch and mask its output, or compile the parts around it."
+    )
 
 
 def _define_double(op: Any, shapes: Callable[..., Any], *spellings: Any) -> Any:
@@ -60,6 +80,7 @@ def _define_double(op: Any, shapes: Callable[..., Any], *spellings: Any) -> Any:
 for _op in RECURRENT:
     _define_double(_op, _recurrent_shapes, _op, _op.overloadpacket, getattr(torch, _op.overloadpacket.__name__))
 _define_double(aten.masked_select.default, _some, torch.masked_select, torch.Tensor.masked_select)
+_define_double(aten.bincount.default, _bincount_shape, torch.bincount, torch.Tensor.bincount)
 _UNIQUE = _define_double(
     aten._unique2.default, lambda x, _=True, inverse=False, counts=False: _unique_shapes(x, None, inverse)
 )
@@ -91,6 +112,8 @@ def _unique(
     )
 
 
+_DOUBLES[torch._pack_padded_sequence] = _refuse_packing
+_DOUBLES |= dict.fromkeys((torch.kron, torch.Tensor.kron), _kron)  # PyTorch's own fixes every size.
 _DOUBLES |= dict.fromkeys((torch.unique, torch.Tensor.unique), partial(_unique, False))
 _DOUBLES |= dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), partial(_unique, True))
 
