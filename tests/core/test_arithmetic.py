@@ -24,7 +24,13 @@ def test_sums_and_products(dtype):
 
 
 def division_family(a, b):
-    return torch.fmod(a, b), a % b, a // b, torch.div(a, b, rounding_mode="floor"), torch.div(a, b, rounding_mode="trunc")
+    return (
+        torch.fmod(a, b),
+        a % b,
+        a // b,
+        torch.div(a, b, rounding_mode="floor"),
+        torch.div(a, b, rounding_mode="trunc"),
+    )
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS], ids=str)
@@ -38,7 +44,10 @@ def test_division_has_pytorchs_signs(dtype):
 @pytest.mark.oldest
 def test_division_of_integers_by_floats():
     a, b = torch.tensor([11, -11, 11, -11, 12, -12, 0, -1]), torch.tensor([4, 4, -4, -4, -4, 4, -3, 8])
-    check(lambda a, b: [division_family(*pair) for pair in ((a, b), (a, -4), (a * 0.75, b * 0.5), (a * 0.75, -2.0))], (a, b))
+    check(
+        lambda a, b: [division_family(*pair) for pair in ((a, b), (a, -4), (a * 0.75, b * 0.5), (a * 0.75, -2.0))],
+        (a, b),
+    )
 
 
 def test_float_remainders_are_exact():
@@ -74,7 +83,13 @@ def test_int64_is_never_narrowed():
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_float_powers(dtype):
     def model(a, b):
-        return [a**e for e in (0, 1, 2, 3, 5, -1, -2, -3, 0.5, -0.5, 1.7)], a**b, a ** b.round(), 2**b, (-2) ** b.round()
+        return (
+            [a**e for e in (0, 1, 2, 3, 5, -1, -2, -3, 0.5, -0.5, 1.7)],
+            a**b,
+            a ** b.round(),
+            2**b,
+            (-2) ** b.round(),
+        )
 
     check(model, *pairs(dtype), shapes=["1..9,3"])
 

@@ -67,7 +67,11 @@ def test_meshgrid(shapes):
         ]
 
     lengths = [(3, 4), (1, 1), (5, 6)][: 3 if shapes else 1]
-    check(model, *((torch.arange(n) + 2**25 + 1, -torch.arange(m), torch.tensor([7, 11])) for n, m in lengths), shapes=shapes)
+    check(
+        model,
+        *((torch.arange(n) + 2**25 + 1, -torch.arange(m), torch.tensor([7, 11])) for n, m in lengths),
+        shapes=shapes,
+    )
 
 
 def test_a_clone_is_a_tensor_of_its_own():

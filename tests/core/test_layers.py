@@ -41,7 +41,10 @@ def test_linear_and_matmul(dtype):
 
 
 def test_integer_matmul_is_exact():
-    check(lambda a, b: (a @ b, F.linear(a, b.T)), (sample(3, 4, dtype=torch.int64) * (2**30 + 1), sample(4, 2, dtype=torch.int64)))
+    check(
+        lambda a, b: (a @ b, F.linear(a, b.T)),
+        (sample(3, 4, dtype=torch.int64) * (2**30 + 1), sample(4, 2, dtype=torch.int64)),
+    )
 
 
 @GEOMETRIES
@@ -77,7 +80,11 @@ def test_transposed_convolution(rank, dtype, dynamic):
 @pytest.mark.oldest
 def test_convolution_weights_may_be_inputs():
     def model(x, w, b):
-        return F.conv2d(x, w, b, padding=1), F.conv_transpose2d(x, w, b, stride=2), F.conv1d(x[0].mT.transpose(0, 1), w[..., 0])
+        return (
+            F.conv2d(x, w, b, padding=1),
+            F.conv_transpose2d(x, w, b, stride=2),
+            F.conv1d(x[0].mT.transpose(0, 1), w[..., 0]),
+        )
 
     check(model, (sample(2, 4, 5, 5), sample(4, 4, 3, 3), sample(4)), float32=TF32)
 
@@ -181,12 +188,20 @@ def test_activations(dtype):
 
 
 def test_activations_of_integers():
-    check(lambda x: (x.relu(), F.hardtanh(x, -2, 3), x.sigmoid(), x.tanh(), (x * 2**40 + 1).relu()), torch.arange(-5, 6))
+    check(
+        lambda x: (x.relu(), F.hardtanh(x, -2, 3), x.sigmoid(), x.tanh(), (x * 2**40 + 1).relu()), torch.arange(-5, 6)
+    )
 
 
 def test_embedding_and_indexing():
     def model(table, ids):
         rows = torch.arange(ids.shape[0])[:, None]
-        return F.embedding(ids, table), table[ids - 7], table[:, ids[0] % 4], ids[rows, rows.T % 3], table.gather(0, ids)
+        return (
+            F.embedding(ids, table),
+            table[ids - 7],
+            table[:, ids[0] % 4],
+            ids[rows, rows.T % 3],
+            table.gather(0, ids),
+        )
 
     check(model, *((sample(7, 4), torch.randint(0, 7, (n, 3))) for n in (2, 1, 5)), shapes={"ids": "1..5,3"})

@@ -44,6 +44,7 @@ def transformer(cls, name, size, shrunk, **settings):
 
 def text(batch, length):
     mask = torch.arange(length) < torch.randint(length // 2 + 1, length + 1, (batch, 1))
+    mask[1:2], mask[2:3] = mask[1:2].flip(1), torch.rand(length) > 0.3  # Padding on the left, and holes.
     return {"input_ids": torch.randint(1000, 2000, (batch, length)), "attention_mask": mask.long()}
 
 
@@ -77,5 +78,5 @@ def test_bert(size, precision):
 def test_gpt2(size, precision):
     shrunk = {"n_layer": 1, "n_embd": 64, "n_head": 2, "vocab_size": 2000}
     model = transformer(transformers.GPT2LMHeadModel, "openai-community/gpt2", size, shrunk, use_cache=False)
-    calls = [text(1, 64), text(1, 1), text(2, 1024), text(2, 77)]
-    compare(model, calls, {"input_ids": "batch=1..2,length=1..1024", "attention_mask": "batch,length"}, precision)
+    calls = [text(1, 64), text(1, 1), text(3, 1024), text(3, 77)]
+    compare(model, calls, {"input_ids": "batch=1..3,length=1..1024", "attention_mask": "batch,length"}, precision)

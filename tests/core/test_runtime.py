@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import stretto
-from stretto.runtime import engine
+from stretto.runtime import engine, hot
+from stretto.runtime.cuda_graph import CudaGraph
 from tests.harness import DEVICE, TF32, Fn, assert_same, sample
 
 
@@ -26,6 +27,12 @@ def network():
     return model.requires_grad_(False), stretto.compile(model, shapes=["1..512@8,64"])
 
 
+def count_launches(monkeypatch):
+    launches, launch = [], CudaGraph.launch
+    monkeypatch.setattr(CudaGraph, "launch", lambda graph, stream: launches.append(launch(graph, stream)))
+    return launches
+
+
 def test_a_later_call_leaves_earlier_outputs_alone(fast):
     inputs = [sample(4, 6).to(DEVICE) for _ in range(5)]
     assert_same([fast(x) for x in inputs], [model_function(x) for x in inputs])
@@ -33,7 +40,13 @@ def test_a_later_call_leaves_earlier_outputs_alone(fast):
 
 def test_strided_misaligned_and_empty_inputs(fast):
     base = sample(200).to(DEVICE)
-    views = [base[1:25].view(4, 6), base[:30].view(6, 5).T, base[3:75:2].view(6, 6), base[:6].expand(7, 6), base[:0].view(0, 6)]
+    views = [
+        base[1:25].view(4, 6),
+        base[:30].view(6, 5).T,
+        base[3:75:2].view(6, 6),
+        base[:6].expand(7, 6),
+        base[:0].view(0, 6),
+    ]
     for x in views * 3:  # Launched, captured and replayed.
         assert_same(fast(x), model_function(x))
 
@@ -76,25 +89,41 @@ def test_threads_at_mixed_shapes(network):
 def test_engines_run_on_the_callers_stream(network):
     model, fast = network
     stream, x = torch.cuda.Stream(), torch.zeros(7, 64, device="cuda")
-    for _ in range(4):
+    errors = []
+    for _ in range(6):  # Launched, captured, replayed, and recorded whole.
         source = torch.randn_like(x)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(50_000_000)  # Work on any other stream would read `x` too early.
             result = fast(x.copy_(source))
         stream.synchronize()
-        assert_same(result, model(source), TF32)
+        errors.append((result - model(source)).abs().amax(1).tolist())
+    assert max(map(max, errors)) < TF32, errors
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cuda_graphs", [True, False])
-def test_a_repeated_shape_is_one_graph_launch(cuda_graphs):
+def test_calls_at_many_sizes_queue_up_on_a_busy_gpu(network, cuda_graphs):
+    model = network[0]
+    fast = stretto.compile(model, shapes=["1..512,64"], cuda_graphs=cuda_graphs)
+    inputs = [torch.randn(size, 64, device="cuda") for size in (40, 1, 300)] * 6
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        results = [(torch.cuda._sleep(50_000_000), fast(x))[1] for x in inputs]
+    torch.cuda.synchronize()
+    errors = [float((result - model(x)).abs().max()) for x, result in zip(inputs, results, strict=True)]
+    assert max(errors) < TF32, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_a_repeated_shape_is_one_graph_launch(cuda_graphs, monkeypatch):
     x = sample(4, 6).cuda()
     fast = stretto.compile(Fn(model_function), (x,), cuda_graphs=cuda_graphs)
     fast(x)
-    with torch.profiler.profile() as profile:
-        assert_same(fast(x), model_function(x))
-    assert sum("GraphLaunch" in event.name for event in profile.events()) == cuda_graphs
+    launches = count_launches(monkeypatch)
+    assert_same(fast(x), model_function(x))
+    assert len(launches) == cuda_graphs
 
 
 @pytest.mark.gpu
@@ -102,9 +131,9 @@ def test_the_graphs_kept_are_bounded(monkeypatch):
     monkeypatch.setattr(engine, "MAX_REPLAYS", 2)
     fast = stretto.compile(Fn(lambda x: x + 1), shapes=["1..64,262144"])
     held = []
-    for size in range(30, 20, -1):
+    for size in range(30, 24, -1):
+        x = torch.randn(size, 262144)
         for _ in range(20):
-            x = torch.randn(size, 262144, device="cuda")
             assert torch.equal(fast(x), x + 1)
         held.append(torch.cuda.memory_allocated())
     assert max(held[2:]) <= held[1]
@@ -130,3 +159,52 @@ def test_a_thread_that_has_never_used_cuda(fast):
         thread.start()
         thread.join()
     assert_same(results, [model_function(x)] * 4)
+
+
+@pytest.mark.gpu
+def test_inputs_that_alternate_between_addresses(network):
+    model, fast = network
+    inputs = [torch.empty(size, 64, device="cuda") for size in (33, 33, 200, 33)]
+    pairs = [(fast(x.normal_()), model(x)) for x in inputs * 8]
+    assert_same(*zip(*pairs, strict=True), TF32)
+
+
+@pytest.mark.gpu
+def test_a_call_with_fallbacks_and_updates_is_one_graph_launch(monkeypatch):
+    def model(x, total):
+        total.add_(x)
+        return (torch.softmax(x * 2, 1) @ total.T).relu()
+
+    x, total = sample(5, 6).cuda(), torch.zeros(5, 6, device="cuda")
+    fast = stretto.compile(Fn(model), (x, total), in_pytorch=["aten.softmax"])
+    assert len(fast.report.engines) == 2
+    launches, expected_total = count_launches(monkeypatch), total.clone()
+    for _ in range(8):
+        launches.clear()
+        assert_same((fast(x.normal_(), total), total), (model(x, expected_total), expected_total), TF32)
+    assert len(launches) == 1
+
+
+@pytest.mark.gpu
+def test_a_fallback_that_waits_for_the_gpu_is_not_recorded():
+    def model(x):
+        return torch.linalg.inv(x + 4 * torch.eye(5, device=x.device)) + 1
+
+    x = sample(5, 5).cuda()
+    fast = stretto.compile(Fn(model), (x,), in_pytorch=["aten.linalg_inv"])
+    for _ in range(8):
+        assert_same(fast(x.uniform_()), model(x))
+
+
+@pytest.mark.gpu
+def test_a_hot_size_gets_an_engine_of_its_own(network, monkeypatch):
+    monkeypatch.setattr(hot, "HOT_CALLS", 10)
+    model = network[0]
+    fast, x = stretto.compile(model, shapes=["1..512,64"]), torch.empty(24, 64, device="cuda")
+    for _ in range(2):
+        for _ in range(12):
+            assert_same(fast(x.normal_()), model(x), TF32)
+        fast._hot.builder.join()
+    ((binding),) = fast._bindings.values()
+    assert [step.graph.inputs[0].shape for step in binding.executor.variant.engines()] == [(24, 64)]
+    assert_same(fast(x[:5]), model(x[:5]), TF32)

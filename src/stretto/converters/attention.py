@@ -5,19 +5,39 @@ import math
 import torch
 
 from stretto.aten.graph import Var
-from stretto.builder.elementwise import where
-from stretto.builder.layout import expand, iota, narrow, pad
-from stretto.builder.value import Value, emit
+from stretto.builder.elementwise import reduce, where
+from stretto.builder.layout import expand, iota
+from stretto.builder.value import HALVES, Value, as_value, emit, equal
+from stretto.converters.matmul import product
 from stretto.converters.registry import aten, converts
 from stretto.errors import Unsupported
-from stretto.ir import layers, sizes
-from stretto.ir.sizes import Scalar, Shape
+from stretto.ir import layers
+from stretto.ir.sizes import Scalar, Size
+from stretto.ir.spelling import prefers
 
 
-def _as_rank_4(x: Value, batch: Shape) -> Value:
-    """[batch, heads, rows, columns], with the axes before the heads broadcast and merged."""
-    x = x.ranked(len(batch) + 3)
-    return expand(x, (*batch, *x.shape[-3:])).reshape(math.prod(batch), *x.shape[-3:])
+def _shared_out(x: Value, heads: Size) -> Value:
+    """Keys or values with each head repeated for the query heads that share it."""
+    if x.rank < 3 or x.shape[-3] in (1, heads):
+        return x
+    *batch, own, length, size = x.shape
+    return expand(x.unsqueeze(-3), (*batch, own, heads // own, length, size)).reshape(*batch, heads, length, size)
+
+
+def _spelled_out(q: Value, k: Value, v: Value, mask: Value | None, scale: Scalar) -> Value:
+    """TensorRT fuses this into one kernel too, and with a mask into a faster one than its own layer."""
+    if q.rank > 2:
+        k, v = _shared_out(k, q.shape[-3]), _shared_out(v, q.shape[-3])
+    scores = product(q * scale, k, transpose_b=True)
+    if mask is None:
+        return product(_softmax(scores), v)
+    bias = where(mask, as_value(0.0, q.dtype), -math.inf) if mask.dtype == torch.bool else mask.to(q.dtype)
+    blind = equal(reduce("max", bias.ranked(max(bias.rank, 1)), -1, keep=True), -math.inf)
+    return where(blind, 0.0, product(_softmax(scores + bias), v))  # A row that sees no key gives zeros.
+
+
+def _softmax(scores: Value) -> Value:
+    return emit(layers.Softmax(scores.rank - 1), scores)
 
 
 @converts(aten.scaled_dot_product_attention.default)
@@ -34,27 +54,14 @@ def attention(
 ) -> Value:
     if dropout_p:
         raise Unsupported("attention dropout is active; call `model.eval()`")
-    *batch, heads, rows, width = (1, 1, *out.shape)[-max(out.rank, 4) :]
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if isinstance(scale, sizes.Expr):
-        q, scale = q * scale, 1.0
-    q, k, v = (_as_rank_4(x, tuple(batch)) for x in (q, k, v))
-    q = expand(q, (q.shape[0], heads, *q.shape[2:]))
-    if k.shape[1] != v.shape[1]:  # TensorRT shares keys and values among heads only together.
-        k, v = (
-            expand(x.unsqueeze(2), (*x.shape[:2], heads // x.shape[1], *x.shape[2:])).reshape(
-                x.shape[0], heads, *x.shape[2:]
-            )
-            for x in (k, v)
+    plain = q.rank == 4 and k.shape == v.shape and k.rank == 4 and k.shape[0] == q.shape[0] and out.shape == q.shape
+    if is_causal and plain and mask is None and q.dtype in HALVES and prefers("causal_attention"):
+        # The keys take the scale: TensorRT-RTX 1.4 fails if this layer shares a scaled query.
+        return emit(layers.CausalAttention(), q, k * scale, v)
+    if is_causal:
+        earlier = iota(k.shape[-2]) <= iota(q.shape[-2]).unsqueeze(1)
+        mask = (
+            earlier if mask is None else mask & earlier if mask.dtype == torch.bool else where(earlier, mask, -math.inf)
         )
-    size = sizes.maximum(q.shape[3], width)  # It also wants one size for keys and values.
-    q, k, v = (pad(x, {3: (0, size - x.shape[3])}) for x in (q, k, v))
-    masks = []
-    if mask is not None:
-        mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
-        if is_causal:
-            earlier = iota(k.shape[2]) <= iota(rows).unsqueeze(1)
-            mask = mask & earlier if mask.dtype == torch.bool else where(earlier, mask, -math.inf)
-        masks = [mask.ranked(4) if len(batch) == 1 else _as_rank_4(mask, tuple(batch))]
-    result = emit(layers.Attention(is_causal and not masks, float(scale)), q, k, v, *masks)
-    return narrow(result, 3, 0, width).reshape(*out.shape)
+    return _spelled_out(q, k, v, mask, scale)

@@ -1,17 +1,22 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from stretto.aten.graph import Var
-from stretto.builder.layout import along, narrow, pad
-from stretto.builder.value import Value, emit
+from stretto.builder.layout import along, gather, narrow, pad
+from stretto.builder.value import HALVES, Value, emit
+from stretto.converters.matmul import product
 from stretto.converters.registry import aten, converts
 from stretto.ir import layers
-from stretto.ir.sizes import Size
+from stretto.ir.sizes import Shape, Size
+from stretto.ir.spelling import prefers
 
 Sizes = Sequence[Size] | int
+
+_THIN = 4
+"""With this few input channels, as an image has, TensorRT's own kernels are slow."""
 
 
 def per_axis(given: Sizes, count: int) -> tuple[int, ...]:
@@ -50,16 +55,91 @@ def conv(
         totals = [gap * (int(size) - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
         before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     op = layers.Conv(steps, before, after, gaps, int(groups))
-    return emit(op, x, weight, *([] if bias is None else [bias])).reshape(*out.shape)
+    biases = [] if bias is None else [bias]
+    faster = _respelled(op, x, weight, biases)
+    return (_convolved(op, x, weight, biases) if faster is None else faster).reshape(*out.shape)
 
 
-def _dilated(weight: Value, gaps: tuple[int, ...]) -> Value:
-    """The kernel with its dilation spelled out as zeros."""
-    for axis, gap in enumerate(gaps, 2):
-        size = weight.shape[axis]
-        spread = pad(weight.unsqueeze(axis + 1), {axis + 1: (0, gap - 1)})
-        weight = narrow(spread.reshape(*layers.replaced(weight.shape, axis, size * gap)), axis, 0, (size - 1) * gap + 1)
-    return weight
+def _convolved(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
+    if x.dtype == torch.bfloat16 and op.groups > 1 and weight.shape[1] == 1:
+        # TensorRT-RTX 1.4 builds a depthwise one in bfloat16, and then has no kernel for it.
+        return emit(op, *(value.widened() for value in (x, weight, *biases))).to(x.dtype)
+    return emit(op, x, weight, *biases)
+
+
+def _respelled(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value | None:
+    """A faster form of a 2-D convolution in a half type, if there is one."""
+    if x.dtype not in HALVES or weight.data is None or x.rank != 4 or op.groups > 1 or max(op.dilation) > 1:
+        return None
+    kernel, thin = weight.shape[2:], weight.shape[1] <= _THIN
+    tiles = not any(op.before + op.after) and (kernel == x.shape[2:] == (1, 1) or (thin and kernel == op.stride))
+    if tiles and prefers("matmul_convolution"):
+        return _as_matmul(x, weight, biases)
+    centred = op.before == op.after and all(
+        size >= 5 and 2 * edge < size for size, edge in zip(kernel, op.before, strict=True)
+    )
+    if thin and centred and op.stride == (2, 2) and prefers("folded_stem"):
+        return _folded(op, x, weight, biases)
+    return None
+
+
+def _cells(x: Value, height: Size, width: Size) -> Value:
+    """[n, c, h, w] as [n, c, h / height, height, w / width, width]. What is left over is dropped."""
+    n, channels, rows, columns = *x.shape[:2], x.shape[2] // height, x.shape[3] // width
+    whole = narrow(narrow(x, 2, 0, rows * height), 3, 0, columns * width)
+    return whole.reshape(n, channels, rows, height, columns, width)
+
+
+def _as_matmul(x: Value, weight: Value, biases: list[Value]) -> Value:
+    """Windows that do not overlap are the rows of a matrix, as in a patch embedding."""
+    cells, matrix = _cells(x, *weight.shape[2:]), weight.reshape(weight.shape[0], -1)
+    n, _, rows, _, columns, _ = cells.shape
+    if (rows, columns) == (1, 1):
+        return sum(biases, product(cells.reshape(n, matrix.shape[1]), matrix, transpose_b=True))
+    patches = cells.permute(0, 2, 4, 1, 3, 5).reshape(n, rows * columns, matrix.shape[1])
+    return sum(biases, product(patches, matrix, transpose_b=True)).transpose(1, 2)
+
+
+def _folded(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
+    """Stride 2 on few channels as stride 1 on 2x2 cells, whose 16 channels suit the tensor cores."""
+
+    def fold(image: Value) -> Value:
+        cells = _cells(image, 2, 2).permute(0, 1, 3, 5, 2, 4)
+        return cells.reshape(cells.shape[0], 4 * _THIN, *cells.shape[4:])
+
+    def margins(shape: Shape, before: Sequence[int]) -> dict[int, tuple[Size, Size]]:
+        return {1: (0, _THIN - shape[1])} | {a: (low, (shape[a] + low) % 2) for a, low in enumerate(before, 2)}
+
+    assert weight.data is not None
+    rows, columns = op.slide(x.tensor, weight.shape[2:])
+    around = margins(weight.shape, [edge % 2 for edge in op.before])
+    kernel = fold(Value(torch.nn.functional.pad(weight.data, [int(n) for axis in (3, 2, 1) for n in around[axis]])))
+    before = tuple((edge + 1) // 2 for edge in op.before)
+    after = tuple(int(size) - 1 - low for size, low in zip(kernel.shape[2:], before, strict=True))
+    result = emit(
+        layers.Conv((1, 1), before, after, (1, 1), 1), fold(pad(x, margins(x.shape, (0, 0)))), kernel, *biases
+    )
+    return narrow(narrow(result, 2, 0, rows), 3, 0, columns)
+
+
+def _by_phase(kernel: torch.Tensor, steps: tuple[int, ...], gaps: tuple[int, ...], groups: int) -> torch.Tensor:
+    """A transposed convolution's kernel as a plain one's, with output channels for each phase of the stride."""
+    taps = [-(-((size - 1) * gap + 1) // step) for size, step, gap in zip(kernel.shape[2:], steps, gaps, strict=True)]
+    spread = kernel.new_zeros(*kernel.shape[:2], *(count * step for count, step in zip(taps, steps, strict=True)))
+    spread[(..., *(slice(0, (size - 1) * gap + 1, gap) for size, gap in zip(kernel.shape[2:], gaps, strict=True)))] = (
+        kernel
+    )
+    split = spread.reshape(groups, -1, kernel.shape[1], *(n for pair in zip(taps, steps, strict=True) for n in pair))
+    tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
+    return split.flip(*tap_axes).permute(0, 2, *phase_axes, 1, *tap_axes).reshape(-1, split.shape[1], *taps)
+
+
+def _rearranged(weight: Value, arrange: Callable[[torch.Tensor], torch.Tensor]) -> Value:
+    """`arrange(weight)`, where `arrange` only moves elements and adds zeros."""
+    if weight.data is not None:
+        return Value(arrange(weight.data))
+    places = torch.arange(1, int(weight.numel) + 1, device="cpu").reshape([int(size) for size in weight.shape])
+    return gather(pad(weight.reshape(-1), {0: (1, 0)}), 0, Value(arrange(places)))
 
 
 @converts(aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
@@ -67,19 +147,27 @@ def conv_transpose(
     x: Value, weight: Value, bias: Value | None, stride: Sizes, padding: Sizes, output_padding: Sizes,
     groups: int, dilation: Sizes, *, out: Var,
 ) -> Value:  # fmt: skip
-    steps, gaps = _geometry(weight, stride, 1), _geometry(weight, dilation, 1)
-    before = _geometry(weight, padding, 0)
-    after = [crop - extra for crop, extra in zip(before, _geometry(weight, output_padding, 0), strict=True)]
+    """A plain convolution whose channels are then interleaved, for the same arithmetic.
+
+    TensorRT's own layer will not do: in TensorRT-RTX 1.4 it gives wrong numbers, and no error, in 3-D
+    with a stride or groups and in 2-D between casts.
+    """
+    steps, gaps, crops = (_geometry(weight, *given) for given in ((stride, 1), (dilation, 1), (padding, 0)))
+    wanted = (1,) * (weight.rank == 3) + out.shape[2 - weight.rank :]
     x, weight = _as_planar(x, weight)
-    if x.dtype == torch.bfloat16:  # TensorRT-RTX 1.4 and 1.7 do not build it.
-        x, weight = x.widened(), weight.widened()
-    if max(steps) > 1 and max(gaps) > 1:  # Nor both at once.
-        weight, gaps = _dilated(weight, gaps), (1,) * len(gaps)
-    op = layers.Deconv(steps, before, tuple(max(crop, 0) for crop in after), gaps, int(groups))
-    if bias is not None and min(after) >= 0:
-        return emit(op, x, weight, bias.to(x.dtype)).reshape(*out.shape)
-    # Output padding that reaches past the full result holds only the bias.
-    result = pad(emit(op, x, weight), {axis: (0, max(-crop, 0)) for axis, crop in enumerate(after, 2)})
+    kernel = _rearranged(weight, lambda data: _by_phase(data, steps, gaps, int(groups)))
+    count, channels = len(steps), weight.shape[1] * groups
+    margins = tuple(int(size) - 1 for size in kernel.shape[2:])
+    phases = _convolved(layers.Conv((1,) * count, margins, margins, (1,) * count, int(groups)), x, kernel, [])
+    order = (axis for index in range(2, 2 + count) for axis in (index + count, index))
+    lengths = [size * step for size, step in zip(phases.shape[2:], steps, strict=True)]
+    full = phases.reshape(x.shape[0], channels, *steps, *phases.shape[2:]).permute(0, 1, *order)
+    # Output padding may reach past the full result, where there is only the bias.
+    ends = {
+        a: (-crop, size + crop - length)
+        for a, (crop, size, length) in enumerate(zip(crops, wanted, lengths, strict=True), 2)
+    }
+    result = pad(full.reshape(x.shape[0], channels, *lengths), ends)
     return (result if bias is None else result + along(bias, 1, result.rank)).reshape(*out.shape)
 
 

@@ -31,6 +31,8 @@ def linear(x: Value, weight: Value, bias: Value | None, *, out: Var) -> Value:
 
 @converts(aten.addmm.default, aten.baddbmm.default)
 def addmm(bias: Value, a: Value, b: Value, beta: Scalar, alpha: Scalar) -> Value:
+    if not a.dtype.is_floating_point:
+        alpha, beta = int(alpha), int(beta)
     result = product(a, b) if alpha == 1 else product(a, b) * alpha
     if beta == 0:  # Then not even a NaN in the bias counts.
         return result

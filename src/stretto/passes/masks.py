@@ -1,7 +1,7 @@
 """Gives attention the smallest mask that says the same.
 
-    attention(mask=(all_true & padding[:, None, None]).expand(b, 1, n, n))  ->  attention(mask=padding[:, None, None])
-    attention(mask=arange(n) <= arange(n)[:, None])                         ->  attention(is_causal=True)
+attention(mask=(all_true & padding[:, None, None]).expand(b, 1, n, n))  ->  attention(mask=padding[:, None, None])
+attention(mask=arange(n) <= arange(n)[:, None])                         ->  attention(is_causal=True)
 """
 
 from dataclasses import replace
@@ -49,6 +49,8 @@ class _Masks:
         if mask.data is not None:
             return bool(mask.data.all())
         op, args = self.maker(mask)
+        if op.overloadpacket in _VIEWS and args[0].dtype == torch.bool:
+            return self.always_true(args[0])
         ones = op in (aten.ones.default, aten.new_ones.default)
         return ones or (op is aten.ge.Scalar and args[1] == 0 and self.counts(args[0]))
 

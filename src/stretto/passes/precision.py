@@ -29,7 +29,7 @@ PRODUCTS = _packets(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 )
 VIEWS = _packets(
-    "view _unsafe_view reshape flatten unflatten squeeze unsqueeze permute transpose t mT expand "
+    "view _unsafe_view reshape flatten unflatten squeeze unsqueeze permute transpose t mT numpy_T expand "
     "slice select narrow split split_with_sizes chunk unbind contiguous clone alias detach dropout"
 )
 FOLLOWERS = VIEWS | _packets(

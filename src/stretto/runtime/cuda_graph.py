@@ -4,13 +4,18 @@ PyTorch's own would capture on a stream from its shared pool and lock its random
 meanwhile, which breaks other threads.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 
 from stretto.errors import StrettoError
+
+_CAPTURING = threading.Lock()
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -19,19 +24,25 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-class CudaGraph:
-    """What `enqueue(stream)` launches, recorded and not run. Needs a current CUDA context."""
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    return torch.cuda.ExternalStream(int(handle), device)
 
-    def __init__(self, enqueue: Callable[[int], None]) -> None:
-        stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        try:
-            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+
+class CudaGraph:
+    """What `enqueue` launches on the current stream, recorded and not run."""
+
+    def __init__(self, enqueue: Callable[[], object]) -> None:
+        # A context that is captured while a run of it is still queued can spoil that run.
+        torch.cuda.current_stream().synchronize()
+        with _CAPTURING, torch.cuda.stream(stream := _capture_stream(torch.cuda.current_device())):
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            _checked(driver.cuStreamBeginCapture(stream.cuda_stream, relaxed))
             try:
-                enqueue(int(stream))
+                enqueue()
             finally:
-                ended = driver.cuStreamEndCapture(stream)
-        finally:
-            driver.cuStreamDestroy(stream)
+                ended = driver.cuStreamEndCapture(stream.cuda_stream)
         graph = _checked(ended)
         instantiated = driver.cuGraphInstantiate(graph, 0)
         driver.cuGraphDestroy(graph)

@@ -1,23 +1,22 @@
 """Runs one engine on a GPU: on the caller's stream, from a CUDA graph once a shape comes back."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from stretto import compat
+from stretto.errors import StrettoError
 from stretto.ir.graph import Tensor
 from stretto.ir.sizes import Point, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph
+from stretto.runtime.lane import Lane, Recurring
 from stretto.runtime.program import EngineStep
-from stretto.runtime.store import Store
+from stretto.runtime.store import Store, platform
 from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
 
 MAX_REPLAYS = 16
 """How many shapes keep a CUDA graph, with its context and buffers."""
-MAX_COUNTED = 4096
 
 
 @dataclass(frozen=True)
@@ -25,109 +24,84 @@ class Replay:
     graph: CudaGraph
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
-    scratch: torch.Tensor
     context: Context
     """A graph holds the state of its context, so no other shape may use this one."""
 
 
 class Engine:
-    """Calls from several threads or streams take turns, since they share scratch memory."""
+    def __init__(self, step: EngineStep, tensorrt: str, lane: Lane, cuda_graphs: bool, store: Store | None) -> None:
+        self._graph, self._lane, self._cuda_graphs, self._store = step.graph, lane, cuda_graphs, store
+        self._dynamic = step.graph.dynamic
+        # Kernels are filed by their own contents inside, so a key need only be likely to be right.
+        ends = [(tensor.dtype.value, tensor.shape) for tensor in (*step.graph.inputs, *step.graph.outputs)]
+        self._kernels_key = f"kernels; {platform(tensorrt, lane.index)}; {len(step.plan) >> 12}; {ends}"
+        self._plan = LoadedPlan(step.plan, tensorrt, store.get(self._kernels_key) if store else None)
+        self._general: Context | None = Context(self._plan, specialize=False)
+        self._keep_kernels()
+        self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
+        self._replays = Recurring[Replay](lane, MAX_REPLAYS, patience=int(self._dynamic))
 
-    def __init__(
-        self, step: EngineStep, tensorrt: str, device: torch.device, cuda_graphs: bool, store: Store | None
-    ) -> None:
-        self._graph, self._device, self._cuda_graphs = step.graph, device, cuda_graphs
-        self._lock = threading.Lock()
-        self._stream = torch.cuda.current_stream(device)
-        self._raw_stream = self._stream.cuda_stream
-        self._scratch = self._bytes(ALIGNMENT)
-        self._plan = LoadedPlan(step.plan, tensorrt)
-        self._general: Context | None = None
-        self._replays: OrderedDict[object, Replay] = OrderedDict()
-        self._misses: OrderedDict[object, int] = OrderedDict()
-        self._patience = 1 if step.graph.dynamic else 0
-
-    def __del__(self) -> None:
-        if hasattr(self, "_stream") and torch is not None and torch.cuda is not None:
-            self._stream.synchronize()  # Contexts and buffers must outlive the work in flight.
+    def _keep_kernels(self) -> None:
+        if self._store and (kernels := self._plan.new_kernels()):
+            self._store.put(self._kernels_key, kernels)
 
     def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
         """Run on inputs of any device and strides. `key` stands for their shapes."""
-        stream = compat.raw_stream(self._device.index)
-        with self._lock:
-            if torch.cuda.is_current_stream_capturing():
-                return self._launch(self._general_context(), inputs, point, stream)[1]
-            if stream != self._raw_stream:
-                current = torch.cuda.current_stream(self._device)
-                current.wait_stream(self._stream)
-                self._stream, self._raw_stream = current, stream
-            replay = self._replays.get(key)
-            if replay is None:
-                return self._miss(inputs, point, key, stream)
+        replay = self._replays.get(key)
+        if torch.cuda.is_current_stream_capturing():
+            context = replay.context if replay else self._general_context(keep=not self._dynamic)
+            if not context.capturable(compat.raw_stream(self._lane.index)):
+                raise StrettoError("This engine waits for the GPU as it runs, so no CUDA graph can hold it.")
+            self._lane.pinned.append((context, self._scratch))
+            return self._launch(context, inputs, point)
+        if replay is not None:
             for buffer, tensor in zip(replay.inputs, inputs, strict=True):
                 buffer.copy_(tensor)
-            replay.graph.launch(stream)
-            self._replays.move_to_end(key)
+            replay.graph.launch(compat.raw_stream(self._lane.index))
             return [output.clone() for output in replay.outputs]
+        if self._cuda_graphs and self._replays.admits(key):
+            return self._capture(inputs, point, key)
+        return self._launch(self._general_context(keep=True), inputs, point)
 
-    def _miss(self, inputs: Sequence[torch.Tensor], point: Point, key: object, stream: int) -> list[torch.Tensor]:
-        misses = self._misses[key] = self._misses.pop(key, 0) + 1
-        if len(self._misses) > MAX_COUNTED:
-            self._misses.popitem(last=False)
-        if not self._cuda_graphs or misses <= self._patience:
-            return self._launch(self._general_context(), inputs, point, stream)[1]
-        if len(self._replays) == MAX_REPLAYS:
-            self._stream.synchronize()
-            self._replays.popitem(last=False)
-            # More shapes are in use than fit: wait longer each time, or capturing never ends.
-            self._patience *= 2
-        del self._misses[key]
-        return self._capture(inputs, point, key, stream)
+    def _general_context(self, keep: bool) -> Context:
+        """The context for any shape. Unless kept, it is the caller's from now on."""
+        context = self._general or Context(self._plan, specialize=False)
+        self._general = context if keep else None
+        return context
 
-    def _capture(self, inputs: Sequence[torch.Tensor], point: Point, key: object, stream: int) -> list[torch.Tensor]:
-        context = Context(self._plan, specialize=True)
+    def _capture(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
+        context = Context(self._plan, specialize=True) if self._dynamic else self._general_context(keep=True)
         with torch.inference_mode(False):  # The buffers are written in later calls, in any mode.
-            copies = [self._allocate(t, point).copy_(x) for t, x in zip(self._graph.inputs, inputs, strict=True)]
-            buffers, outputs = self._launch(context, copies, point, stream)
-        if context.capturable(stream):
-            graph = CudaGraph(lambda capturing: self._enqueue(context, buffers, outputs, capturing))
-            self._replays[key] = Replay(graph, buffers, outputs, self._scratch, context)
+            buffers = [self._allocate(t, point).copy_(x) for t, x in zip(self._graph.inputs, inputs, strict=True)]
+            outputs = self._launch(context, buffers, point)
+        self._keep_kernels()
+        if context.capturable(compat.raw_stream(self._lane.index)):
+            graph = CudaGraph(lambda: self._enqueue(context, buffers, outputs))
+            self._replays.items[key] = Replay(graph, buffers, outputs, context)
         else:
-            self._cuda_graphs, self._general = False, self._general or context
-            self._stream.synchronize()
+            self._cuda_graphs = False
+            self._lane.drain()
         return [output.clone() for output in outputs]
 
-    def _general_context(self) -> Context:
-        self._general = self._general or Context(self._plan, specialize=False)
-        return self._general
-
-    def _bytes(self, count: int) -> torch.Tensor:
-        return torch.empty(count, dtype=torch.uint8, device=self._device)
-
     def _allocate(self, tensor: Tensor, point: Point) -> torch.Tensor:
-        return torch.empty(evaluate_shape(tensor.shape, point), dtype=getattr(torch, tensor.dtype), device=self._device)
+        shape = evaluate_shape(tensor.shape, point)
+        return torch.empty(shape, dtype=getattr(torch, tensor.dtype), device=self._lane.device)
 
-    def _launch(
-        self, context: Context, inputs: Sequence[torch.Tensor], point: Point, stream: int
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Run without a graph. Returns the inputs as the engine read them, and the outputs."""
+    def _launch(self, context: Context, inputs: Sequence[torch.Tensor], point: Point) -> list[torch.Tensor]:
         buffers = [
             x if self._readable(x, tensor) else self._allocate(tensor, point).copy_(x)
             for tensor, x in zip(self._graph.inputs, inputs, strict=True)
         ]
         outputs = [self._allocate(tensor, point) for tensor in self._graph.outputs]
-        needed = context.set_shapes([tuple(buffer.shape) for buffer in buffers])
-        if needed > self._scratch.numel():
-            self._scratch.record_stream(self._stream)
-            self._scratch = self._bytes(max(needed, self._scratch.numel() * 3 // 2))
-        self._enqueue(context, buffers, outputs, stream)
-        return buffers, outputs
+        context.set_shapes([tuple(buffer.shape) for buffer in buffers])
+        self._enqueue(context, buffers, outputs)
+        return outputs
 
     def _readable(self, x: torch.Tensor, tensor: Tensor) -> bool:
-        placed = x.device == self._device and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
+        placed = x.device == self._lane.device and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
         return placed and x.dtype == getattr(torch, tensor.dtype) and not x.is_neg()
 
-    def _enqueue(self, context: Context, inputs: list[torch.Tensor], outputs: list[torch.Tensor], stream: int) -> None:
+    def _enqueue(self, context: Context, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         scratch = self._scratch.data_ptr()  # Also stands in for the null address of an empty tensor.
         reads, writes = ([x.data_ptr() or scratch for x in side] for side in (inputs, outputs))
-        context.launch(reads, writes, (scratch, self._scratch.numel()), stream)
+        context.launch(reads, writes, (scratch, self._scratch.numel()), compat.raw_stream(self._lane.index))

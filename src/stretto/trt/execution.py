@@ -24,13 +24,25 @@ def _refusal(library: Library, what: str) -> StrettoError:
 
 
 class LoadedPlan:
-    def __init__(self, plan: bytes, module: str) -> None:
+    def __init__(self, plan: bytes, module: str, kernels: bytes | None = None) -> None:
+        """`kernels` is what `new_kernels` gave for this plan before."""
         self.library = load(module)
         self.library.errors.take()
         self.engine = _runtime(module).deserialize_cuda_engine(plan)
         if self.engine is None:
             raise _refusal(self.library, "load the engine")
+        self.scratch_bytes = int(self.engine.device_memory_size_v2)
         self.kernels = self.library.new_kernel_cache(self.engine)
+        self._known_bytes = len(kernels or b"")
+        if kernels and self.kernels is not None:
+            self.kernels.deserialize(kernels)
+            self.library.errors.take()  # Kernels that do not fit are only compiled again.
+
+    def new_kernels(self) -> bytes | None:
+        """All kernels compiled on the GPU so far, if there are more than last time."""
+        kernels = bytes(self.kernels.serialize()) if self.kernels is not None else b""
+        known, self._known_bytes = self._known_bytes, len(kernels)
+        return kernels if len(kernels) > known else None
 
 
 class Context:
@@ -48,12 +60,10 @@ class Context:
             raise StrettoError(f"{self._library.name} failed to {what}: {logged or 'no reason given'}")
 
     def set_shapes(self, shapes: Sequence[Sequence[int]]) -> int:
-        """Set the inputs' shapes, and return the bytes of scratch memory that they need."""
+        """Set the inputs' shapes, and return the bytes of scratch memory that a run needs."""
         for index, shape in enumerate(shapes):
             self._check(self._context.set_input_shape(input_name(index), shape), f"take shape {shape}")
-        scratch = self._context.update_device_memory_size_for_shapes()
-        self._check(True, f"take shapes {list(shapes)}")
-        return int(scratch)
+        return self._plan.scratch_bytes
 
     def capturable(self, stream: int) -> bool:
         return self._library.capturable(self._context, stream)

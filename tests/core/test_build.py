@@ -1,0 +1,110 @@
+"""The build process, and the verifier that guards it."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from stretto.compiler.blame import blame
+from stretto.compiler.progress import progress
+from stretto.errors import BuildError, Unsupported
+from stretto.ir import layers
+from stretto.ir.dtypes import DType
+from stretto.ir.graph import Graph, Layer, MalformedLayer, Tensor
+from stretto.trt import build, library
+
+pytestmark = pytest.mark.oldest
+MODULE = library.RTX
+
+
+def chain(*ops, origin="op"):
+    x = last = Tensor(DType.FLOAT32, (2, 3))
+    made = []
+    for index, op in enumerate(ops):
+        made.append(Layer.of(op, [last], f"{origin}{index}"))
+        last = made[-1].outputs[0]
+    return Graph((x,), tuple(made), (last,))
+
+
+SINE = layers.Unary("sin")
+
+
+def test_the_verifier_tells_a_bug_from_a_limit():
+    floats, integers = Tensor(DType.FLOAT32, (2,)), Tensor(DType.INT64, (2,))
+    with pytest.raises(MalformedLayer):
+        Layer.of(layers.Binary("sum"), [floats, integers], "")
+    with pytest.raises(Unsupported, match="no sin for int64"):
+        Layer.of(SINE, [integers], "")
+    graph = chain(SINE, SINE)
+    with pytest.raises(MalformedLayer, match="out of order"):
+        Graph(graph.inputs, graph.layers[::-1], graph.outputs).verify()
+
+
+def test_an_error_that_tensorrt_only_logs_is_fatal():
+    with pytest.raises(BuildError, match="(?i)name") as caught:
+        build.build(chain(SINE, origin="x" * 5000), MODULE)
+    assert caught.value.layer == 0
+
+
+def test_a_failed_build_is_traced_to_its_layer():
+    graph = chain(SINE, SINE, layers.Slice((0, 2), (2, 3), (1, 1)), SINE, SINE)
+    with pytest.raises(BuildError):
+        build.build(graph, MODULE)
+    assert blame(graph, BuildError("unknown"), lambda part: build.build(part, MODULE)) is graph.layers[2]
+
+
+def long_build():
+    return chain(*[SINE, layers.Transpose((1, 0))] * 8000)
+
+
+def once_building(act):
+    """Call `act(pid)` a moment into the next build, and return the process that builds."""
+    build.build(chain(SINE), MODULE)
+    process = build._idle[MODULE][-1].process
+
+    def wait_and_act():
+        while process in [worker.process for worker in build._idle[MODULE]]:
+            time.sleep(0.01)
+        time.sleep(1)
+        act(process.pid)
+
+    threading.Thread(target=wait_and_act, daemon=True).start()
+    return process
+
+
+def test_a_crash_is_an_error_and_the_next_build_works():
+    graph = long_build()
+    once_building(lambda pid: os.kill(pid, signal.SIGSEGV))
+    with pytest.raises(BuildError, match="SIGSEGV"):
+        build.build(graph, MODULE)
+    assert build.build(chain(SINE), MODULE)
+
+
+def test_ctrl_c_kills_the_build():
+    graph = long_build()
+    process = once_building(lambda pid: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        build.build(graph, MODULE)
+    assert process.returncode == -signal.SIGKILL
+    assert build.build(chain(SINE), MODULE)
+
+
+def test_the_build_process_does_not_import_pytorch():
+    script = "import sys, stretto.trt.worker; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(terminal, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress() as announce:
+        announce("Building [engine] 0")
+    assert ("Building [engine] 0" in screen.getvalue()) == terminal

@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from stretto.ir import layers
+from tests.core.test_rewrites import layers_of
+from tests.harness import TOLERANCE, check, sample
+
+HALF = TOLERANCE[torch.float16]
+
+
+def product_types(fast):
+    return [layer.outputs[0].dtype for layer in layers_of(fast, layers.MatMul)]
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16")])
+def test_products_narrow_and_the_interface_does_not(precision, dtype):
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.ReLU(), nn.Linear(16, 4), nn.Softmax(-1)).eval()
+    fast = check(model, sample(3, 8), precision=precision, float32=TOLERANCE[getattr(torch, dtype)])
+    assert product_types(fast) == [dtype, dtype]
+
+
+def test_what_would_overflow_float16_stays_wide():
+    def model(x, w):
+        h = F.linear(x, w)  # About 3000.
+        rms = h * (h.pow(2).mean(-1, keepdim=True) + 1e-12).rsqrt()
+        hidden = h.masked_fill(x > 0, torch.finfo(torch.float32).min)
+        return rms, (h * h).sum(), h.abs().sum(), F.layer_norm(h, (64,)), hidden, h * 1e5, (h / 200).exp().log()
+
+    check(model, (sample(2, 64).sign() * 3000, torch.eye(64)), precision="fp16", float32=HALF)
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_the_models_own_casts_are_respected(updates):
+    def model(x, w, count):
+        if updates:  # The graph is then functionalised, which must not lose the casts.
+            count.add_(1)
+        h = F.linear(x, w)
+        return h.float() @ h.float().T, h.float() * 100
+
+    fast = check(model, (sample(2, 8).sign() * 1000, torch.eye(8), torch.ones(1)), precision="fp16", float32=HALF)
+    assert product_types(fast) == ["float16", "float32"]
+
+
+def test_an_additive_mask_of_the_lowest_float_still_hides_nothing_from_a_fully_masked_row():
+    def model(q, mask):
+        return F.scaled_dot_product_attention(q * 0, q, q, mask)
+
+    mask = torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu().bool(), torch.finfo(torch.float32).min)
+    check(model, (sample(1, 2, 4, 16), mask), precision="fp16", float32=HALF)
