@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import os
 import re
 import sys
@@ -70,7 +71,13 @@ def load(spec: str) -> Model:
             f"There is no model '{spec}'. "
             "Give a .pt2 file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
         )
+    logging.getLogger("torch.export").addFilter(_has_no_traceback)
     return Model(path, str(path), path.stem)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """PyTorch logs one for a file that is no exported program, before it raises an error that says the same."""
+    return not record.exc_info
 
 
 def _from_hub(hub: str, name: str) -> Model:
