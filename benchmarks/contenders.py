@@ -1,6 +1,7 @@
 """Each way of running a model. A contender takes a model and inputs, and gives named calls."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -69,4 +70,16 @@ def stretto(model, inputs):
     return {"Stretto": lambda: fast(*inputs)}
 
 
+def stretto_dynamic(model, inputs, listed):
+    """For a text model: any batch and length, with or without a static engine for the size in hand."""
+    import stretto
+
+    batch, length = inputs[0].shape
+    specialize = [{"batch": batch, "length": length}] if listed else False
+    shapes = ["batch=1..32,length=2..512", "batch,length"]
+    fast = stretto.compile(model, inputs, shapes=shapes, specialize=specialize, fallback=False)
+    return {"Stretto, dynamic" + ", listed" * listed: lambda: fast(*inputs)}
+
+
+DYNAMIC = [partial(stretto_dynamic, listed=False), partial(stretto_dynamic, listed=True)]
 PEERS = [torch_compile, torch_tensorrt, onnx]

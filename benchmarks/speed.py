@@ -65,7 +65,7 @@ def main():
             [
                 (f"{name}, batch {batch}", partial(models.make, name, batch), contender)
                 for name in options.models
-                for contender in (*contenders.PEERS, contenders.stretto)
+                for contender in (*contenders.PEERS, contenders.stretto, *contenders.DYNAMIC * (name == "bert"))
             ]
         )
     packages = ("torch", "tensorrt_rtx", "torch_tensorrt_rtx", "transformers")

@@ -13,7 +13,6 @@ from stretto.converters.registry import aten, converts
 from stretto.errors import Unsupported
 from stretto.ir import layers
 from stretto.ir.sizes import Scalar, Size
-from stretto.ir.spelling import prefers
 
 
 def _shared_out(x: Value, heads: Size) -> Value:
@@ -56,7 +55,7 @@ def attention(
         raise Unsupported("attention dropout is active; call `model.eval()`")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     plain = q.rank == 4 and k.shape == v.shape and k.rank == 4 and k.shape[0] == q.shape[0] and out.shape == q.shape
-    if is_causal and plain and mask is None and q.dtype in HALVES and prefers("causal_attention"):
+    if is_causal and plain and mask is None and q.dtype in HALVES:
         # The keys take the scale: TensorRT-RTX 1.4 fails if this layer shares a scaled query.
         return emit(layers.CausalAttention(), q, k * scale, v)
     if is_causal:

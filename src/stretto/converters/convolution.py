@@ -11,7 +11,6 @@ from stretto.converters.matmul import product
 from stretto.converters.registry import aten, converts
 from stretto.ir import layers
 from stretto.ir.sizes import Shape, Size
-from stretto.ir.spelling import prefers
 
 Sizes = Sequence[Size] | int
 
@@ -73,12 +72,12 @@ def _respelled(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) ->
         return None
     kernel, thin = weight.shape[2:], weight.shape[1] <= _THIN
     tiles = not any(op.before + op.after) and (kernel == x.shape[2:] == (1, 1) or (thin and kernel == op.stride))
-    if tiles and prefers("matmul_convolution"):
+    if tiles:
         return _as_matmul(x, weight, biases)
     centred = op.before == op.after and all(
         size >= 5 and 2 * edge < size for size, edge in zip(kernel, op.before, strict=True)
     )
-    if thin and centred and op.stride == (2, 2) and prefers("folded_stem"):
+    if thin and centred and op.stride == (2, 2):
         return _folded(op, x, weight, biases)
     return None
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from stretto.aten.graph import AtenGraph, Node, Var
-from stretto.ir.spelling import prefers
 
 aten = torch.ops.aten
 
@@ -107,7 +106,7 @@ def cheapen_gelu(graph: AtenGraph) -> AtenGraph:
     def cheapen(node: Node, renamed: dict[Var, Var]) -> list[Node]:
         result = node.results[0] if node.op is aten.gelu.default and not node.refusal else None
         if result and result.dtype in (torch.float16, torch.bfloat16) and result in summed and uses[result] == 1:
-            return [replace(node, args=(node.args[0], "tanh")) if prefers("tanh_gelu") else node]
+            return [replace(node, args=(node.args[0], "tanh"))]
         return [node]
 
     return graph.rewritten(cheapen)

@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 
 from stretto.aten.graph import AtenGraph, Node, Var
-from stretto.ir.spelling import prefers
 
 aten = torch.ops.aten
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
@@ -53,7 +52,7 @@ def pack_projections(graph: AtenGraph) -> AtenGraph:
         q = node.args[0]
         parts = [before_heads(x) for x in node.args[:3] if x.rank == 4 and x.shape == q.shape]
         found = len(parts) == 3 and all(parts) and joined([part for part in parts if part])
-        if not found or not prefers("packed_qkv"):
+        if not found:
             return [node]
         packed, nodes = found
         batch, heads, length, size = q.shape
