@@ -243,9 +243,6 @@ def _networks():
         conv = layers.Conv((2, 1), (1, 0), (0, 2), (1, 2), 2)
         case("", conv, image, weights=[kernel, bias], tolerance=tolerance)
         case("of computed weights", conv, image, kernel, bias, tolerance=tolerance)
-        if dtype != BF16:
-            deconv = layers.Deconv((2, 1), (1, 0), (0, 2), (1, 1), 2)
-            case("", deconv, some(1, 4, 2, 3), weights=[kernel, bias], tolerance=tolerance)
     case("of nothing", layers.MatMul(), noise(2, 0), noise(0, 3))
     case(
         "far from zero",
@@ -254,9 +251,8 @@ def _networks():
         weights=[torch.ones(1, 16), torch.zeros(1, 16)],
         tolerance=1e-3,
     )
-    for kind in (layers.Conv, layers.Deconv):
-        op = kind((1, 1, 1), (0, 1, 0), (0, 1, 0), (1, 1, 2), 1)
-        case("volume", op, noise(1, 2, 2, 3, 4), weights=[noise(2, 2, 2, 2, 2) / 4], tolerance=TF32)
+    conv = layers.Conv((1, 1, 1), (0, 1, 0), (0, 1, 0), (1, 1, 2), 1)
+    case("volume", conv, noise(1, 2, 2, 3, 4), weights=[noise(2, 2, 2, 2, 2) / 4], tolerance=TF32)
 
 
 def _images():

@@ -1,8 +1,9 @@
-"""Runs every case on a GPU and keeps what TensorRT gives.
+"""Runs the cases that have no recording on a GPU, and keeps what TensorRT gives.
 
     python -m tests.recordings.record [FILE]
 
-Run it after adding a kind of layer or changing a case, and commit the file.
+Run it after adding a kind of layer or changing a case, and commit the file. Delete the file first
+to record every case afresh.
 """
 
 import os
@@ -56,8 +57,12 @@ def record(names):
 
 
 def main(path=RECORDED):
-    names, processes = list(CASES), Processes()
-    results = {"origin": f"{library.load(library.choose(gpu=True)).name} on {torch.cuda.get_device_name()}"}
+    known = dict(np.load(RECORDED)) if RECORDED.exists() else {}
+    wanted = {key(name, index) for name, case in CASES.items() for index in range(len(case.graph.outputs))}
+    results = {label: result for label, result in known.items() if label in wanted}
+    origin = f"{library.load(library.choose(gpu=True)).name} on {torch.cuda.get_device_name()}"
+    results["origin"] = sorted({origin, *np.ravel(known.get("origin", [])).tolist()})
+    names, processes = [name for name in CASES if key(name, 0) not in results], Processes()
 
     def attempt(batch):
         try:
@@ -72,7 +77,7 @@ def main(path=RECORDED):
         for _ in threads.map(attempt, batches):
             np.savez_compressed(path, **results.copy())
     missing = [name for name in names if key(name, 0) not in results]
-    print(f"Recorded {len(names) - len(missing)} of {len(names)} cases with {results['origin']}.")
+    print(f"Recorded {len(names) - len(missing)} of {len(names)} new cases with {origin}.")
     return bool(missing)
 
 

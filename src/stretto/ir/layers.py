@@ -337,20 +337,6 @@ class Conv(Window):
 
 
 @dataclass(frozen=True)
-class Deconv(Conv):
-    """Transposed convolution. `before` and `after` crop the full result."""
-
-    def infer(self, x: Tensor, kernel: Tensor, *bias: Tensor) -> Tensor:
-        require(x.rank in (4, 5), f"{self} of {x.shape}")
-        require(max(self.stride) == 1 or max(self.dilation) == 1, "both stride and dilation")
-        require(max(self.stride) == 1 or x.rank == 4, "TensorRT-RTX 1.4 gets a stride wrong in three dimensions")
-        axes = zip(x.shape[2:], self.extents(x, kernel), self.stride, self.before, self.after, strict=True)
-        spatial = ((size - 1) * step + extent - low - high for size, extent, step, low, high in axes)
-        dtype = common_dtype("transposed convolution", FLOATS - {DType.BFLOAT16}, x, kernel, *bias)
-        return Tensor(dtype, (x.shape[0], kernel.shape[1] * self.groups, *spatial))
-
-
-@dataclass(frozen=True)
 class Pool(Window):
     """Padding counts as zeros in an average. A maximum passes over padding, NaN and minus infinity."""
 

@@ -230,9 +230,9 @@ def causal_attention(op: layers.CausalAttention, point: Point, q: Tensor, k: Ten
     return (scores.where(seen, -math.inf).softmax(-1) @ v).to(q.dtype)
 
 
-def _pad(x: Tensor, op: layers.Window, sign: int = 1, value: float = 0) -> Tensor:
+def _pad(x: Tensor, op: layers.Window, value: float = 0) -> Tensor:
     pairs = reversed(list(zip(op.before, op.after, strict=True)))
-    return F.pad(x, [sign * amount for pair in pairs for amount in pair], value=value)
+    return F.pad(x, [amount for pair in pairs for amount in pair], value=value)
 
 
 def _functional(name: str, x: Tensor) -> Callable[..., Tensor]:
@@ -244,13 +244,6 @@ def _functional(name: str, x: Tensor) -> Callable[..., Tensor]:
 def conv(op: layers.Conv, point: Point, x: Tensor, *weights: Tensor) -> Tensor:
     geometry = {"stride": op.stride, "dilation": op.dilation, "groups": op.groups}
     return _functional("conv", x)(_pad(x.float(), op), *(w.float() for w in weights), **geometry).to(x.dtype)
-
-
-@defines(layers.Deconv)
-def deconv(op: layers.Deconv, point: Point, x: Tensor, *weights: Tensor) -> Tensor:
-    geometry = {"stride": op.stride, "dilation": op.dilation, "groups": op.groups}
-    full = _functional("conv_transpose", x)(x.float(), *(w.float() for w in weights), **geometry)
-    return _pad(full, op, sign=-1).to(x.dtype)
 
 
 @defines(layers.Pool)

@@ -167,15 +167,14 @@ def _place(layer: Any, op: layers.Window) -> Any:
     return layer
 
 
-@emits(layers.Conv, layers.Deconv)
+@emits(layers.Conv)
 def convolution(net: Network, op: layers.Conv, x: Tensor, kernel: Tensor, *bias: Tensor) -> Any:
-    add = net.trt.add_deconvolution_nd if isinstance(op, layers.Deconv) else net.trt.add_convolution_nd
     parameters = (kernel, *bias)
     weights = [
         net.weights(net.constants[tensor]) if tensor in net.constants else net.library.api.Weights()
         for tensor in parameters
     ]
-    layer = add(net[x], op.infer(x, *parameters).shape[1], kernel.shape[2:], *weights)
+    layer = net.trt.add_convolution_nd(net[x], kernel.shape[0], kernel.shape[2:], *weights)
     for index, tensor in enumerate(parameters, 1):
         if tensor not in net.constants:
             layer.set_input(index, net[tensor])
