@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import special
 
 import stretto
-from tests.harness import DEVICE, Fn, assert_same, check
+from tests.harness import DEVICE, FLOATS, Fn, assert_same, check
 
 INF, NAN = math.inf, math.nan
 EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -3, 1e-30, -1e-30, 3e38, -3e38, INF, -INF, NAN])
@@ -90,3 +90,13 @@ def test_distances_between_close_points_far_from_the_origin():
     x = 1000 + torch.randn(30, 4)
     fast = stretto.compile(Fn(lambda x: torch.cdist(x, x)), (x,), fallback=False)
     assert_same(fast(x), torch.cdist(x.double(), x.double()).float())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_extremes_keep_nan_in_every_float_type(dtype):
+    def model(a, b):
+        clamped = F.hardtanh(a), F.hardsigmoid(a), F.hardswish(a), a.clamp(min=0), a.clamp(b, b + 1)
+        return *clamped, a.maximum(b), a.minimum(b), a.fmax(b), a.fmin(b), (a + b).amax(0), *(a + b).min(1), a.sign()
+
+    values = torch.tensor([1, NAN, -2, 0.5], dtype=dtype)
+    check(model, (values[:, None].clone(), values[[0, 2]]), (values[[0, 2, 3, 0], None], values[:2]))

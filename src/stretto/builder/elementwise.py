@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from stretto.builder.layout import common_shape, expand, full, pad
-from stretto.builder.value import Operand, Value, as_value, binary, emit, promote, same_rank
+from stretto.builder.value import HALVES, Operand, Value, as_value, binary, emit, promote, same_rank
 from stretto.ir import layers, sizes
 
 Dims = Sequence[int] | int | None
@@ -40,9 +40,11 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
 def _extreme(function: str, a: Operand, b: Operand) -> Value:
     a, b = promote(a, b)
     result = binary(function, a, b)
-    never_nan = not b.dtype.is_floating_point or (b.data is not None and not b.data.isnan().any())
-    # TensorRT keeps a NaN only from the first operand.
-    return result if never_nan else where(unary("isnan", b), b, result)
+    # TensorRT keeps the NaN of only one operand: the first in float32, the second in a half type.
+    for x in (a, b) if a.dtype in HALVES else (b,) * a.dtype.is_floating_point:
+        if x.data is None or x.data.isnan().any():
+            result = where(is_nan(x), x, result)
+    return result
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -123,7 +125,10 @@ def reduce(
         x = pad(x, dict.fromkeys(axes, (0, 1)), value=least if function == "max" else most)
     if function == "avg" and not sizes.known(count > 0):  # The mean of nothing is NaN.
         return reduce("sum", x, axes, keep) / as_value(count, torch.float32)
-    return emit(layers.Reduce(function, axes, keep), x)
+    result = emit(layers.Reduce(function, axes, keep), x)
+    if function in ("max", "min") and x.dtype.is_floating_point:  # TensorRT passes over a NaN.
+        return where(emit(layers.Reduce("max", axes, keep), is_nan(x).to(x.dtype)) > 0, math.nan, result)
+    return result
 
 
 def count_over(x: Value, axes: Sequence[int]) -> sizes.Size:

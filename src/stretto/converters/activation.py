@@ -104,12 +104,12 @@ def silu(x: Value) -> Value:
 
 @converts(aten.hardsigmoid.default)
 def hardsigmoid(x: Value) -> Value:
-    return activation("hard_sigmoid", x, 1 / 6, 0.5)
+    return activation("hard_sigmoid", x.widened(), 1 / 6, 0.5)  # In a half type it would drop a NaN.
 
 
 @converts(aten.hardswish.default)
 def hardswish(x: Value) -> Value:
-    return x * hardsigmoid(x)
+    return x * activation("hard_sigmoid", x, 1 / 6, 0.5)
 
 
 @converts(aten.gelu.default)
