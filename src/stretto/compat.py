@@ -119,3 +119,11 @@ def private_pool(device_index: int, owner: object) -> Iterator[None]:
         yield
     finally:
         torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def record_whole_stacks() -> None:
+    """Have the running export note the lines of helper functions too, and not only of each `forward`."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415 (slow, and loading needs none)
+
+    if mode := get_proxy_mode():
+        mode.tracer._record_forward_stack_traces_only = False

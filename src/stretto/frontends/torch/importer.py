@@ -26,6 +26,7 @@ MODEL = "model"
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, compat.__file__))
+_LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 # Ops that only switch a mode around a body, and the position of that body among their arguments.
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -45,7 +46,7 @@ def is_users(filename: str) -> bool:
 def _origin(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model built only from torch.nn has no line of the user's; its layer's line is next best.
-    frames = [f for f in frames if is_users(f[0])] or [f for f in frames if not f[0].startswith(_LIBRARIES[1])]
+    frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
     source = "{}:{}: {}".format(*frames[-1]).rstrip(": ") if frames else ""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
     return Origin(node.name, source, path.removeprefix(MODEL).lstrip("."))

@@ -78,6 +78,7 @@ class _Notes:
         self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
 
     def run(self, traced: tuple[Any, ...]) -> tuple[Any, ...]:
+        compat.record_whole_stacks()
         remaining = iter(traced)
         leaves = [next(remaining) if _is_traced(spec) else spec.value for spec in self.source.signature.inputs]
         for spec, leaf in zip(self.source.signature.inputs, leaves, strict=True):
@@ -235,7 +236,15 @@ def trace(source: Source, point: Point) -> Trace:
         decisions.setdefault(sizes.apply("eq", size, translate(actual)), "")
         if isinstance(actual, torch.SymInt):
             decisions.setdefault(size > 0, "")
-    guards: list[Condition] = []
+    # Some ops, such as `squeeze`, take a dynamic size to be neither 0 nor 1 and leave no guard that says so.
+    dims = dict.fromkeys(size for node in graph.walk() for var in node.inputs for size in var.shape)
+    usual = [size for size in dims if isinstance(size, Expr) and not data_dependent_symbols(size)]
+    guards: list[Condition] = [
+        sizes.apply("not", sizes.apply("eq", size, odd))
+        for size in usual
+        for odd in (0, 1)
+        if sizes.evaluate(size, point) != odd
+    ]
     checks: list[Condition] = []
     if env := translate.shape_env:
         for guard in env.guards:
