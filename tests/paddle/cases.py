@@ -388,6 +388,48 @@ def suppression(corners, scores):
         )
 
 
+@case(corners="n 40 4", scores="n 3 40", fallbacks=("stretto.", "aten.squeeze", "aten.to"))
+def other_suppression(corners, scores):
+    boxes = paddle.concat([corners[:, :, :2], corners[:, :, :2] + corners[:, :, 2:].abs() * 4], 2)
+    yield ops.matrix_nms(boxes, scores, 0.1, 15, 12, 0.2, False, 2.0, -1, True)
+    yield ops.matrix_nms(boxes * 3, scores, 0.5, -1, -1, 0.4, True, 1.5, 1, False)
+    yield ops.nms(boxes[0], 0.2)
+
+
+@case(x="n 2 4 6", m="n 4")
+def rarer_ops(x, m):
+    image, vision = paddle.zeros([1, 1, 32, 60]), paddle.vision.ops
+    yield vision.prior_box(x, image, [4.0, 8.0], [9.0, 20.0], [2.0, 1.0], flip=True, clip=True)
+    yield vision.prior_box(x, image, [4.0], [9.0], [3.0], steps=[8.0, 4.0], min_max_aspect_ratios_order=True)
+    priors, boxes = const([[0, 1, 4, 3], [2, 2, 5, 9]]), paddle.concat([m[:, :2], m[:, :2] + m[:, 2:].abs() + 1], 1)
+    yield vision.box_coder(priors, [0.1, 0.1, 0.2, 0.2], boxes, box_normalized=False)
+    yield vision.box_coder(priors, priors / 9, x[:, :, :, 0], "decode_center_size")
+    yield vision.box_coder(boxes, [0.1, 0.1, 0.2, 0.2], x[:, :, :, 0], "decode_center_size", False, 1)
+    yield (
+        F.bilinear(m, m + 1, weight(3, 4, 4), weight(1, 3)),
+        paddle.baddbmm(x[:, 0], x[:, 0, :, :4], x[:, 1], 0.5, 2.0),
+    )
+    yield (
+        F.rrelu(x, training=False),
+        ops.norm(x, 1, 1e-3, False)[0],
+        paddle.copysign(m, m - 1),
+        paddle.equal_all(m, m.abs()),
+    )
+    yield ops.spectral_norm(weight(3, 4, 2), weight(4), weight(6), 1, 2, 1e-12), paddle.dist(m, m * m, 3.0)
+    yield (
+        *x.kthvalue(2),
+        paddle.searchsorted(const([-1, 0, 0.5]), m),
+        x.trace(1, 2, 3),
+        paddle.crop(x, [-1, 1, 2, -1], [0, 1, 1, 2]),
+    )
+    yield paddle.diag(m[0], 1, 2.0), paddle.diag(x[0, 0], 1), paddle.diag_embed(m, -1)
+    yield F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2), F.adaptive_max_pool3d(x.unsqueeze(1), [1, 2, 3])
+    attributes = {"trans_x": False, "trans_y": True, "activation": "relu"}
+    formula = F.relu(paddle.matmul(m, weight(3, 4), transpose_y=True) + weight(3))
+    yield ByFormula("fused_gemm_epilogue", [m, weight(3, 4), weight(3)], attributes, formula)
+    yield paddle.nn.RNN(paddle.nn.GRUCell(6, 3))(x[:, 0])
+
+
 @case(x="n w 3", lengths=Input("n", "int64", 1, 5))
 def recurrent(x, lengths):
     for layer, given in (

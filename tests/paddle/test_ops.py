@@ -10,7 +10,7 @@ from tests.paddle.cases import CASES
 from tests.paddle.recipes import DATA
 
 pytestmark = pytest.mark.usefixtures("without_paddle")
-WITH_PRODUCTS = ("products_and_norms", "convolutions", "detection", "recurrent")
+WITH_PRODUCTS = ("products_and_norms", "convolutions", "detection", "recurrent", "rarer_ops")
 
 
 def compare(model, saved, device, float32=5e-5):

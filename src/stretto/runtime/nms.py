@@ -1,8 +1,9 @@
-"""Non-maximum suppression as Paddle's detectors end with it: `torch.ops.stretto.multiclass_nms`.
+"""Non-maximum suppression as Paddle's detectors end with it.
 
-It is an op of its own so that a compiled model holds it as one step, and a saved one can name it.
+Each kind is an op of its own, so that a compiled model holds it as one step, and a saved one can name it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,14 +38,9 @@ def multiclass_nms(
         images = [(b.transpose(0, 1), s.T) for b, s in zip(boxes.split(parts), scores.split(parts), strict=True)]
     rows, sources, start = [scores.new_empty(0, 6)], [scores.new_empty(0, dtype=torch.int64)], 0
     for corners, score in images:
-        eligible = score > score_threshold
-        if 0 <= background < len(score):
-            eligible[background] = False
-        most = int(eligible.sum(1).max()) if score.numel() else 0
-        order = score.masked_fill(~eligible, -torch.inf).sort(dim=1, descending=True, stable=True).indices
-        order = order[:, : most if top_k < 0 else min(most, top_k)]
+        order, eligible = _candidates(score, score_threshold, top_k, background)
         ranked = corners.gather(1, order.unsqueeze(2).expand(-1, -1, 4))
-        label, rank = _survivors(ranked, eligible.gather(1, order), overlap, normalized, eta).nonzero().unbind(1)
+        label, rank = _survivors(ranked, eligible, overlap, normalized, eta).nonzero().unbind(1)
         box = order[label, rank]
         if 0 <= keep_top_k < len(box):
             best = score[label, box].sort(descending=True, stable=True).indices[:keep_top_k].sort().values
@@ -55,12 +51,41 @@ def multiclass_nms(
         rows.append(torch.cat([label[:, None].to(score.dtype), score[label, box, None], corners[label, box]], 1))
         sources.append(start + box if shared else (start + box) * len(score) + label)
         start += score.shape[1]
-    kept = torch.tensor([len(part) for part in rows[1:]], dtype=torch.int32, device=scores.device)
-    return torch.cat(rows), torch.cat(sources).int().unsqueeze(1), kept
+    return _joined(rows, sources)
 
 
-@multiclass_nms.register_fake
-def _shapes(boxes: Tensor, scores: Tensor, counts: Tensor | None, *limits: Any) -> tuple[Tensor, Tensor, Tensor]:
+@torch.library.custom_op("stretto::matrix_nms", mutates_args=())
+def matrix_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    score_threshold: float,
+    top_k: int,
+    keep_top_k: int,
+    post_threshold: float,
+    sigma: float | None,
+    normalized: bool,
+    background: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same results, by image and score. Overlaps lower a box's score, linearly or with a Gaussian's `sigma`."""
+    rows, sources = [scores.new_empty(0, 6)], [scores.new_empty(0, dtype=torch.int64)]
+    for image, (corners, score) in enumerate(zip(boxes, scores, strict=True)):
+        order, eligible = _candidates(score, score_threshold, top_k, background)
+        decayed = score.gather(1, order)
+        for group in _groups(eligible):
+            ratios = _overlaps(corners[order[group]].float(), normalized).triu_(1)
+            own = ratios.amax(1).unsqueeze(2)
+            decay = (1 - ratios) / (1 - own) if sigma is None else ((own**2 - ratios**2) * sigma).exp()
+            decayed[group] *= decay.nan_to_num_(1.0).amin(1).clamp(max=1)
+        label, rank = (eligible & (decayed > post_threshold)).nonzero().unbind(1)
+        best = decayed[label, rank].argsort(descending=True, stable=True)[: keep_top_k if keep_top_k >= 0 else None]
+        label, rank = label[best], rank[best]
+        box = order[label, rank]
+        rows.append(torch.cat([label[:, None].to(score.dtype), decayed[label, rank, None], corners[box]], 1))
+        sources.append(image * len(corners) + box)
+    return _joined(rows, sources)
+
+
+def _shapes(boxes: Tensor, scores: Tensor, counts: Any, *limits: Any) -> tuple[Tensor, Tensor, Tensor]:
     kept = torch.library.get_ctx().new_dynamic_size()
     images = scores.shape[0] if scores.ndim == 3 else 1 if counts is None else counts.shape[0]
     return (
@@ -70,13 +95,38 @@ def _shapes(boxes: Tensor, scores: Tensor, counts: Tensor | None, *limits: Any) 
     )
 
 
+multiclass_nms.register_fake(_shapes)
+matrix_nms.register_fake(_shapes)
+
+
+def _joined(rows: list[Tensor], sources: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each list starts with an empty part, which is no image's."""
+    kept = torch.tensor([len(part) for part in rows[1:]], dtype=torch.int32, device=rows[0].device)
+    return torch.cat(rows), torch.cat(sources).int().unsqueeze(1), kept
+
+
+def _candidates(score: Tensor, threshold: float, top_k: int, background: int) -> tuple[Tensor, Tensor]:
+    """For each class, its best boxes in order, and which of those places are really filled."""
+    eligible = score > threshold
+    if 0 <= background < len(score):
+        eligible[background] = False
+    most = int(eligible.sum(1).max()) if score.numel() else 0
+    order = score.masked_fill(~eligible, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    order = order[:, : most if top_k < 0 else min(most, top_k)]
+    return order, eligible.gather(1, order)
+
+
+def _groups(eligible: Tensor) -> Sequence[Tensor]:
+    """The classes that have candidates, in groups whose pairs of boxes fit in memory."""
+    classes = eligible.any(1).nonzero().squeeze(1)
+    pairs = _PAIRS_AT_ONCE.get(eligible.device.type, 1)
+    return classes.split(max(pairs // eligible.shape[1] ** 2, 1)) if len(classes) else ()
+
+
 def _survivors(boxes: Tensor, eligible: Tensor, overlap: float, normalized: bool, eta: float) -> Tensor:
     """Which of each class's boxes, best first, overlap no better box that survives."""
     kept = eligible.clone()
-    classes = eligible.any(1).nonzero().squeeze(1)
-    if not len(classes):
-        return kept
-    for group in classes.split(max(_PAIRS_AT_ONCE.get(boxes.device.type, 1) // boxes.shape[1] ** 2, 1)):
+    for group in _groups(eligible):
         ratios, alive = _overlaps(boxes[group].float(), normalized).triu_(1), eligible[group]
         if eta < 1:  # The limit tightens with each survivor, so they are found one by one.
             limit = torch.full_like(ratios[:, 0, :1], overlap)

@@ -108,9 +108,7 @@ def _branch(blocks: list[Routine], values: Values, condition: Any, device: torch
 def _loop(body: Routine, values: Values, state: list[Any], device: torch.device) -> Sequence[Any]:
     """`state` is the condition, then the carried values, as the body also yields them."""
     turns = 0
-    while not torch.compiler.is_exporting() or (
-        isinstance(state[0], Known) and not is_symbolic(state[0].items[0]) and turns < MAX_UNROLLED
-    ):
+    while not torch.compiler.is_exporting() or _unrolls(state, turns):
         if not numbers(state[0])[0]:
             return state[1:]
         state, turns = body(values, state[1:], device), turns + 1
@@ -132,6 +130,13 @@ def _loop(body: Routine, values: Values, state: list[Any], device: torch.device)
 
     results = torch.ops.higher_order.while_loop(lambda flag, *_: flag.clone(), turn, carried(state), traced)
     return list(results[1:])
+
+
+def _unrolls(state: list[Any], turns: int) -> bool:
+    """A tensor array grows with each turn, so its loop is unrolled even if that takes an engine for each count."""
+    if not isinstance(state[0], Known):
+        return False
+    return any(isinstance(x, list) for x in state) or (not is_symbolic(state[0].items[0]) and turns < MAX_UNROLLED)
 
 
 def _same_shape(a: Any, b: Any) -> bool:

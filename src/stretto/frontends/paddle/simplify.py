@@ -150,7 +150,7 @@ def _target(op: Op) -> int:
 
 def _corrected(op: Op) -> Op:
     """The op, where it and its declared type disagree in the files that Paddle writes."""
-    if op.name == "pd_op.affine_grid":  # For a shape in a tensor, even the rank is wrong.
+    if op.name in ("pd_op.affine_grid", "pd_op.equal_all"):  # The one can have the wrong rank, the other dtype.
         return replace(op, types=(None,) * len(op.types))
     declared = op.types[0] if op.name == "pd_op.full" and op.types else None
     if isinstance(declared, Type) and declared.shape and op.attributes.get("shape") == []:

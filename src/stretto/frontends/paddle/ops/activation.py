@@ -122,3 +122,8 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def dropout(x: Tensor, seed: Any, p: Number, *, is_test: bool, mode: str = "downgrade_in_infer") -> Tensor:
     x = x if is_test else F.dropout(x, p)
     return x if mode == "upscale_in_train" else torch.mul(x, 1 - p)
+
+
+@translates("rrelu")
+def rrelu(x: Tensor, *, lower: float, upper: float, is_test: bool) -> Tensor:
+    return F.leaky_relu(x, (lower + upper) / 2) if is_test else F.rrelu(x, lower, upper, training=True)

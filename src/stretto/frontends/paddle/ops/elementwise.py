@@ -16,7 +16,7 @@ _UNARY = (
     "isnan log log10 log1p log2 logical_not reciprocal rsqrt sign sin sinh sqrt square tan tanh trunc"
 )
 _BINARY = (
-    "add atan2 bitwise_and bitwise_or bitwise_xor floor_divide fmax fmin logical_and logical_or logical_xor "
+    "add atan2 bitwise_and bitwise_or bitwise_xor copysign floor_divide fmax fmin logical_and logical_or logical_xor "
     "maximum minimum remainder"
 )
 _RENAMED = {
@@ -118,6 +118,11 @@ def add_n(inputs: list[Tensor]) -> Tensor:
 @translates("lerp")
 def lerp(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
     return x + weight * (y - x)
+
+
+@translates("equal_all")
+def equal_all(x: Tensor, y: Tensor) -> Tensor:
+    return (x == y).all() if x.shape == y.shape else x.new_zeros((), dtype=torch.bool)
 
 
 @translates("isclose")

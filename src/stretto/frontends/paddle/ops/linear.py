@@ -49,3 +49,22 @@ def flash_attn(q: Tensor, k: Tensor, v: Tensor, seed: Any, mask: Tensor | None, 
         mask, causal = seen if mask is None else mask.masked_fill(~seen, -torch.inf), False
     grouped = bool(q.shape[1] != k.shape[1])
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+
+
+@translates("baddbmm")
+def baddbmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    return torch.baddbmm(bias, x, y, beta=beta, alpha=alpha)
+
+
+@translates("bilinear")
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = torch.einsum("bi,oij,bj->bo", x, weight, y)
+    return product if bias is None else product + bias
+
+
+@translates("fused_gemm_epilogue")
+def fused_linear(x: Tensor, y: Tensor, bias: Tensor, *, trans_x: bool, trans_y: bool, activation: str) -> Tensor:
+    total = matmul(x, y, transpose_x=trans_x, transpose_y=trans_y) + bias
+    if activation == "none":
+        return total
+    return F.relu(total) if activation == "relu" else F.gelu(total, approximate="tanh")

@@ -79,3 +79,20 @@ def residual_layer_norm(
 ) -> Tensor:
     x = dropout(x if bias is None else x + bias, None, dropout_rate, is_test=is_test, mode=dropout_implementation)
     return layer_norm(residual + x, ln_scale, ln_bias, epsilon=ln_epsilon, begin_norm_axis=-1)
+
+
+@translates("norm")
+def norm(x: Tensor, *, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    length = (x.square().sum(axis, keepdim=True) + epsilon).sqrt()
+    return x / length, length
+
+
+@translates("spectral_norm")
+def spectral_norm(weight: Tensor, u: Tensor, v: Tensor, *, dim: int, power_iters: int, eps: float) -> Tensor:
+    matrix = weight.movedim(dim, 0).flatten(1)
+    for _ in range(power_iters):
+        v = matrix.mT @ u
+        v = v / (v.norm() + eps)
+        u = matrix @ v
+        u = u / (u.norm() + eps)
+    return weight / (u @ matrix @ v)

@@ -62,7 +62,7 @@ def _windows(
     return pooled
 
 
-@translates("max_pool2d_with_index")
+@translates("max_pool2d_with_index", "max_pool3d_with_index")
 def max_pool_with_index(
     x: Tensor,
     *,
@@ -74,7 +74,16 @@ def max_pool_with_index(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     if adaptive or global_pooling:
-        values, indices = F.adaptive_max_pool2d(x, [1, 1] if global_pooling else kernel_size, return_indices=True)
+        function = getattr(F, f"adaptive_max_pool{x.ndim - 2}d")
+        values, indices = function(x, 1 if global_pooling else kernel_size, return_indices=True)
     else:
-        values, indices = F.max_pool2d(x, kernel_size, strides, paddings, ceil_mode=ceil_mode, return_indices=True)
+        function = getattr(F, f"max_pool{x.ndim - 2}d")
+        values, indices = function(x, kernel_size, strides, paddings, ceil_mode=ceil_mode, return_indices=True)
     return values, indices.int()
+
+
+@translates("unpool")
+def unpool(x: Tensor, indices: Tensor, output_size: Numbers) -> Tensor:
+    height, width = output_size[-2:]
+    flat = x.new_zeros(*x.shape[:2], height * width).scatter(2, indices.flatten(2).long(), x.flatten(2))
+    return flat.reshape(*x.shape[:2], height, width)

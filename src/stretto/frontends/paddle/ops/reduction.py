@@ -95,3 +95,24 @@ def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> tuple[Ten
 @translates("topk")
 def topk(x: Tensor, k: Number, *, axis: int = -1, largest: bool = True) -> tuple[Tensor, ...]:
     return tuple(torch.topk(x, k, axis, largest))
+
+
+@translates("kthvalue")
+def kthvalue(x: Tensor, *, k: int, axis: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    kth = [part.narrow(axis, k - 1, 1) for part in argsort(x, axis=axis)]
+    return tuple(part if keepdim else part.squeeze(axis) for part in kth)
+
+
+@translates("searchsorted")
+def searchsorted(sorted_sequence: Tensor, values: Tensor, *, right: bool = False, out: Type) -> Tensor:
+    return torch.searchsorted(sorted_sequence, values, right=right).to(out.dtype)
+
+
+@translates("dist")
+def dist(x: Tensor, y: Tensor, *, p: float = 2.0) -> Tensor:
+    return p_norm(x - y, porder=p, asvector=True)
+
+
+@translates("trace")
+def trace(x: Tensor, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return x.diagonal(offset, axis1, axis2).sum(-1, dtype=x.dtype)

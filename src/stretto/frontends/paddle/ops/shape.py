@@ -174,3 +174,23 @@ def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float = 0.25, data_f
     padded = pad_ends(clips, [(1, 1), (0, 0), (0, 0), (0, 0)])
     parts = padded[:, :seg_num, :first], padded[:, 2:, first:second], clips[:, :, second:]
     return in_format(torch.cat(parts, 2).flatten(0, 1), data_format)
+
+
+@translates("diag_embed")
+def diag_embed(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    return x.diag_embed(offset, dim1, dim2)
+
+
+@translates("diag")
+def diag(x: Tensor, *, offset: int = 0, padding_value: float = 0.0) -> Tensor:
+    if x.ndim == 2:
+        return x.diagonal(offset)
+    on_diagonal = torch.ones_like(x, dtype=torch.bool).diag_embed(offset)
+    return torch.where(on_diagonal, x.diag_embed(offset), converted(padding_value, x.dtype))
+
+
+@translates("crop")
+def crop(x: Tensor, shape: Numbers, offsets: Numbers) -> Tensor:
+    for axis, (size, start) in enumerate(zip(shape, offsets, strict=True)):
+        x = x.narrow(axis, start, x.shape[axis] - start if surely(size == -1) else size)
+    return x
