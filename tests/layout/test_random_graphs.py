@@ -95,3 +95,8 @@ def test_a_random_graph_matches_eager(seed):
 
     # Sums of up to 200 in size carry the rounding of the steps before them.
     check(f, *calls, shapes=shapes, float32=1e-4)
+
+
+def test_a_remainder_beside_a_dynamic_reduction():
+    """With a deep chain of layers for the remainder, TensorRT's build of this never ends."""
+    check(lambda x: x % 3 + x.amax(), torch.randn(2, 3) * 9, torch.randn(6, 3) * 9, shapes=["1..6,3"])
