@@ -99,8 +99,8 @@ def test_odd_names_and_types_still_parse():
 def test_the_python_back_end_joins_requests(split, monkeypatch):
     """Triton's own module exists only inside the server, so these few functions stand in for it."""
     server = SimpleNamespace(
-        get_input_tensor_by_name=lambda request, name: SimpleNamespace(as_numpy=lambda: request[name]),
-        Tensor=lambda name, array: (name, torch.tensor(array)),
+        get_input_tensor_by_name=lambda request, name: SimpleNamespace(to_dlpack=request[name].__dlpack__),
+        Tensor=SimpleNamespace(from_dlpack=lambda name, capsule: (name, torch.from_dlpack(capsule))),
         TritonError=str,
         InferenceResponse=lambda output_tensors, error=None: error or dict(output_tensors),
     )

@@ -1,4 +1,7 @@
-"""The model class for Triton's Python back end. It can be imported only inside that server."""
+"""The model class for Triton's Python back end. It can be imported only inside that server.
+
+Tensors pass through DLPack: beside NumPy 2, Triton 2.51 silently garbles those that pass as arrays.
+"""
 
 import json
 from collections import defaultdict
@@ -7,11 +10,11 @@ from typing import Any
 
 import torch
 import triton_python_backend_utils as triton
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from stretto.compiled import load
 from stretto.errors import StrettoError
 from stretto.runtime.ports import as_call, input_ports, leaves_from, named_outputs
-from stretto.runtime.runner import from_numpy, to_numpy
 
 Tensors = dict[str, torch.Tensor]
 
@@ -39,8 +42,8 @@ class TritonPythonModel:
         return [responses[index] for index in range(len(requests))]
 
     def _read(self, request: Any) -> Tensors:
-        arrays = {port: triton.get_input_tensor_by_name(request, port.name).as_numpy() for port in self._ports}
-        return {port.name: from_numpy(array).to(port.dtype) for port, array in arrays.items()}
+        given = {port: triton.get_input_tensor_by_name(request, port.name).to_dlpack() for port in self._ports}
+        return {port.name: from_dlpack(capsule).to(port.dtype, copy=True) for port, capsule in given.items()}
 
     def _answer(self, group: list[Tensors]) -> list[Any]:
         joined = group[0] if len(group) == 1 else {name: torch.cat([x[name] for x in group]) for name in group[0]}
@@ -54,8 +57,11 @@ class TritonPythonModel:
         rows = [len(next(iter(tensors.values()))) for tensors in group] if len(group) > 1 else None
         parts = {name: x.split(rows) if rows else [x] for name, x in outputs.items()}
         return [
-            triton.InferenceResponse(
-                [triton.Tensor(name, to_numpy(part[i].contiguous())) for name, part in parts.items()]
-            )
+            triton.InferenceResponse([_tensor(name, part[i]) for name, part in parts.items()])
             for i in range(len(group))
         ]
+
+
+def _tensor(name: str, x: torch.Tensor) -> Any:
+    x = x.to(torch.float32 if x.dtype == torch.bfloat16 else x.dtype, copy=True, memory_format=torch.contiguous_format)
+    return triton.Tensor.from_dlpack(name, to_dlpack(x))
