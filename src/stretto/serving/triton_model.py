@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import triton_python_backend_utils as triton
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from stretto.compiled import load
 from stretto.errors import StrettoError
