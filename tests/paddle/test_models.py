@@ -20,6 +20,7 @@ WHOLE = {
     "ppocrv5_mobile_det": 2e-2,
     "ppyoloe_small": 1e-3,
 }
+SLOW = ("mobilenet_v3_small", "ppyoloe_small")  # The detector with NMS holds all of the second.
 
 
 def assert_near(actual, expected, share):
@@ -27,7 +28,7 @@ def assert_near(actual, expected, share):
         torch.testing.assert_close(got.cpu(), want, rtol=0, atol=share * want.abs().max().item())
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in WHOLE])
 def test_one_engine_matches_paddle(oracle, name):
     saved = oracle(name)
     module, fast = stretto.from_paddle(saved.folder), stretto.compile(saved.folder, shapes=saved.shapes, fallback=False)

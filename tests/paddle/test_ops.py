@@ -10,6 +10,7 @@ from tests.paddle.cases import CASES
 from tests.paddle.recipes import DATA
 
 pytestmark = pytest.mark.usefixtures("without_paddle")
+DIFFER_WHEN_FIXED = ("creation", "sizes", "control_flow", "pooling")
 WITH_PRODUCTS = ("products_and_norms", "convolutions", "detection", "recurrent", "rarer_ops")
 
 
@@ -32,8 +33,11 @@ def test_translated(oracle, name, sizes):
     compare(stretto.from_paddle(saved.folder), saved, "cpu")
 
 
-@pytest.mark.parametrize("sizes", ["static", "dynamic"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [(name, "dynamic") for name in CASES]
+    + [pytest.param(name, "static", marks=() if name in DIFFER_WHEN_FIXED else pytest.mark.slow) for name in CASES],
+)
 def test_compiled(oracle, name, sizes):
     saved, allowed = oracle(f"{name}-{sizes}"), CASES[name].fallbacks
     fast = stretto.compile(saved.folder, shapes=saved.shapes)
