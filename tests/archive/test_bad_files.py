@@ -84,12 +84,10 @@ def test_limits(content, tmp_path, monkeypatch):
     inflating = zipped(members_of(content) | {"program/9.plan": bytes(64 << 20)}, zipfile.ZIP_DEFLATED)
     assert "past the limit" in refusal(inflating)
     assert "past the limit" in refusal(zipped(members_of(content) | {f"{i}.json": b"" for i in range(20_000)}))
-    with (huge := tmp_path / "huge").open("wb") as file:
-        file.truncate(container.MAX_BYTES + 1)
-    with pytest.raises(StrettoError, match="past the limit of 64 GiB"):
-        stretto.load(huge)
-    huge.unlink()
-    fast = stretto.load(io.BytesIO(content))
+    fast, huge = stretto.load(io.BytesIO(content)), tmp_path / "huge"
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "MAX_BYTES", len(content) - 1)
+        assert f"{len(content)} bytes, past the limit" in refusal(content)
     monkeypatch.setattr(container, "MAX_JSON_BYTES", 1000)
     assert "JSON past the limit" in refusal(content)
     with pytest.raises(StrettoError, match="cannot be saved"):

@@ -24,10 +24,11 @@ class Tied(nn.Module):
         super().__init__()
         self.embed, self.head, self.unused = nn.Embedding(6, 4), nn.Linear(4, 6), nn.Linear(1, 1)
         self.head.weight = self.embed.weight
+        self.embed.weight.data /= 4  # Large terms that cancel would magnify TF32's rounding.
         self.conv, self.norm, self.gate = nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.PReLU(4)
         self.norm.running_mean.normal_()
         self.gate.weight.data.normal_()
-        self.register_buffer("offset", torch.arange(4.0), persistent=False)
+        self.register_buffer("offset", torch.arange(4.0) / 4, persistent=False)
         self.scale = torch.full((4,), 0.5)
         self.eval()
 
@@ -154,7 +155,7 @@ class Roundabout(nn.Module):
     def __init__(self, route):
         super().__init__()
         self.rnn, self.linear = nn.GRU(3, 3), nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
-        self.weight = nn.Parameter(torch.randn(3, 3))
+        self.weight = nn.Parameter(torch.randn(3, 3) / 2)
         self.held = [route(self.weight)]
         self.eval()
 

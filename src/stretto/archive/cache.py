@@ -7,6 +7,7 @@ a checksum of its key and content, so that whatever else is found under its name
 import hashlib
 import os
 import re
+import stat
 import time
 import warnings
 from contextlib import suppress
@@ -65,6 +66,8 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
         try:
+            if not stat.S_ISREG(path.lstat().st_mode):
+                return None
             with open(
                 path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
             ) as file:
