@@ -58,6 +58,7 @@ def test_maxima_of_nan_and_of_minus_infinity(dtype):
     def f(x):
         return (
             F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x, 4, 2, 1),
             F.max_pool2d(x, 2, dilation=2, return_indices=True),
             F.adaptive_max_pool2d(x, 3, True),
         )

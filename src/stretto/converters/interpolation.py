@@ -95,14 +95,15 @@ def _scaled_by(size: Size, wanted: Size, factor: float) -> bool:
 def interpolate(mode: str, x: Value, out: Var, align_corners: bool, factors: Factors | None) -> Value:
     factors = [float(f) if f is not None and f > 0 else None for f in factors or [None] * (x.rank - 2)]
     axes = list(zip(x.shape[2:], out.shape[2:], factors, strict=True))
-    by_sizes = align_corners or all(f is None or _scaled_by(size, wanted, f) for size, wanted, f in axes)
+    fixed = all(isinstance(size, int) for size in (*x.shape[2:], *out.shape[2:]))
+    native = fixed and (align_corners or all(f is None or _scaled_by(size, wanted, f) for size, wanted, f in axes))
     if mode.startswith("nearest"):
         doubles = all(any(wanted == size * 2**n for n in range(8)) for size, wanted, _ in axes)
-        if by_sizes and doubles and x.dtype.is_floating_point:
+        if native and doubles and x.dtype.is_floating_point:
             return emit(Resize(out.shape[2:], "nearest", False), x)
     elif not x.dtype.is_floating_point:
         raise Unsupported("PyTorch interpolates integers in a fixed-point arithmetic of its own")
-    elif by_sizes and mode in ("linear", "cubic"):
+    elif native and mode in ("linear", "cubic"):
         return emit(Resize(out.shape[2:], "linear" if mode == "linear" else "cubic", align_corners), x)
     for axis, (size, wanted, factor) in enumerate(axes, 2):
         if wanted != size or (mode == "cubic" and factor is not None):

@@ -11,7 +11,7 @@ import torch
 from stretto.aten.graph import Var
 from stretto.builder import elementwise, windows
 from stretto.builder.elementwise import maximum, minimum, unary, where
-from stretto.builder.layout import along, expand, iota, pad
+from stretto.builder.layout import along, expand, iota, narrow, pad
 from stretto.builder.ordering import extreme
 from stretto.builder.value import Operand, Value, binary, emit, equal
 from stretto.converters.convolution import Sizes, per_axis
@@ -21,6 +21,8 @@ from stretto.ir.sizes import Size
 
 Windows = tuple[Value, Value]
 """Positions along an axis, and which of them count."""
+_MAX_TAPS = 9
+"""Up to this window, comparing shifted slices in one fused kernel is faster than pooling twice."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,12 @@ def max_pool(
     count: int, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool, *, out: Var
 ) -> Value:
     slides = _slides(count, x, out, kernel, stride, padding, dilation, ceil_mode)
+    if x.dtype.is_floating_point and math.prod(slide.length for slide in slides) <= _MAX_TAPS:
+        taps = [pad(x, {slide.axis: (slide.padding, slide.after) for slide in slides}, value=-math.inf)]
+        for s in slides:
+            taps = [narrow(tap, s.axis, index * s.gap, s.count, s.step) for tap in taps for index in range(s.length)]
+        spoiled = reduce(Value.__or__, [unary("isnan", tap) for tap in taps])
+        return where(spoiled, math.nan, reduce(partial(binary, "max"), taps))
     if _native(x, slides):
         # TensorRT passes over NaN and minus infinity, so a second pool looks for windows that should give them.
         kinds = _pool("max", where(unary("isnan", x), 2, (x > -math.inf).to(x.dtype)), slides)

@@ -24,6 +24,8 @@ class Resize(Op):
 
     def infer(self, x: Tensor) -> Tensor:
         require(x.rank == len(self.size) + 2 and x.rank in ((4,) if self.mode == "cubic" else (3, 4, 5)), f"{self}")
+        fixed = all(isinstance(size, int) for size in x.shape[2:])
+        require(fixed, "TensorRT-RTX 1.4 can resize wrongly when the size of the image varies")
         return Tensor(common_dtype("resize", FLOATS, x), (*x.shape[:2], *self.size))
 
 
