@@ -11,9 +11,10 @@ import multiprocessing
 import traceback
 
 import torch
+from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks import contenders
+import stretto
 from benchmarks.timing import latency, relative_error
 from tests.paddle.calibrated import calibrated, pictures
 
@@ -23,12 +24,13 @@ RANGES = ["batch=1..4@1,3,320..960/32@640,320..960/32@640", "batch,2"]
 
 
 def with_stretto(module, inputs, half):
-    import stretto
+    fast = stretto.compile(module, inputs, precision="fp16" if half else None, fallback=False)
+    return {"Stretto": lambda: fast(*inputs)}
 
-    options = {"precision": "fp16" if half else None, "fallback": False}
-    fixed = stretto.compile(module, inputs, **options)
-    ranged = stretto.compile(module, shapes=RANGES[: len(inputs)], **options)
-    return {"Stretto": lambda: fixed(*inputs), "Stretto, dynamic": lambda: ranged(*inputs)}
+
+def with_ranges(module, inputs, half):
+    fast = stretto.compile(module, shapes=RANGES[: len(inputs)], precision="fp16" if half else None, fallback=False)
+    return {"Stretto, dynamic": lambda: fast(*inputs)}
 
 
 def with_pytorch(module, inputs, half):
@@ -36,7 +38,12 @@ def with_pytorch(module, inputs, half):
     module = module.half() if half else module
     with torch.autocast(inputs[0].device.type, torch.float16, enabled=half):
         graph = make_fx(lambda *args: module(*args))(*inputs)
-    return contenders.torch_compile(graph, inputs)
+    config.freezing, config.compile_threads = True, 4
+    compiled = torch.compile(graph, mode="reduce-overhead")
+    return {"torch.compile": lambda: compiled(*inputs), "eager": lambda: graph(*inputs)}
+
+
+CONTENDERS = [with_pytorch, with_ranges, with_stretto]
 
 
 def as_tuple(result):
@@ -69,7 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", choices=["fp16", "fp32"], default="fp16")
     precision = parser.parse_args().precision
-    entries = [(name, precision, contender) for name in MODELS for contender in (with_stretto, with_pytorch)]
+    entries = [(name, precision, contender) for name in MODELS for contender in CONTENDERS]
     spawn = multiprocessing.get_context("spawn")
     shared = spawn.Barrier(len(entries), timeout=1800), spawn.Lock()
     processes = [spawn.Process(target=contend, args=(*entry, *shared)) for entry in entries]
