@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 OLDEST = 1.4.0.76
 
-.PHONY: demo test test-oldest test-slow lint bench
+.PHONY: demo test test-oldest test-slow lint
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
@@ -21,10 +21,6 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-bench: .venv/dev
-	$(BIN)/pip install -q onnx onnxscript torch-tensorrt-rtx
-	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

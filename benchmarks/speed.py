@@ -68,11 +68,11 @@ def main():
                 for contender in (*contenders.PEERS, contenders.stretto, *contenders.DYNAMIC * (name == "bert"))
             ]
         )
+        if options.json:
+            options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
     packages = ("torch", "tensorrt_rtx", "torch_tensorrt_rtx", "transformers")
     print(torch.cuda.get_device_name(), *(f"{name} {importlib.metadata.version(name)}" for name in packages), sep="; ")
     summarize(results)
-    if options.json:
-        options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
 
 
 if __name__ == "__main__":

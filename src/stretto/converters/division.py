@@ -14,7 +14,6 @@ from stretto.builder.value import HALVES, Operand, Value, binary, equal, promote
 from stretto.converters.registry import aten, converts
 
 _MANTISSA_BITS = 25  # Float32's 24, and one for a logarithm that is off by one.
-_BITS_PER_ROUND = 35
 
 
 def _operands(a: Operand, b: Operand) -> list[Value]:
@@ -45,12 +44,15 @@ def _float_fmod(a: Value, b: Value, dtype: torch.dtype) -> Value:
     (rest, high), (divisor, low) = (_as_integer(where(divides, abs(x), 1.0)) for x in (a, b))
     divisor = where(high < low, divisor * 2, divisor)
     low = elementwise.minimum(low, high)
-    shifts = Value(2 ** torch.arange(_BITS_PER_ROUND + 1, device="cpu"))
+    shifts = Value(2 ** torch.arange(63, device="cpu"))
     span = math.log2(torch.finfo(dtype).max / torch.finfo(dtype).smallest_normal) + _MANTISSA_BITS
-    left = high - low
-    for _ in range(math.ceil(span / _BITS_PER_ROUND)):
-        step = elementwise.minimum(left, _BITS_PER_ROUND)
-        rest, left = elementwise.remainder(rest * gather(shifts, 0, step), elementwise.maximum(divisor, 1)), left - step
+    divisor = elementwise.maximum(divisor, 1)
+    steps = (elementwise.maximum(high - low - done, 0) for done in range(0, math.ceil(span), 62))
+    factors = [rest, *(elementwise.remainder(gather(shifts, 0, elementwise.minimum(n, 62)), divisor) for n in steps)]
+    # In a tree: with a chain of remainders beside a dynamic reduction, TensorRT's build never ends.
+    while len(factors) > 1:
+        factors = [*factors[2:], elementwise.remainder(factors[0] * factors[1], divisor)]
+    (rest,) = factors
     magnitude = _scaled(rest.widened(), low)
     return where(divides, magnitude * unary("sign", a), where(abs(a) < abs(b), a, math.nan))
 

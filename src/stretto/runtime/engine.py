@@ -30,7 +30,10 @@ class Replay:
 
 class Engine:
     def __init__(self, step: EngineStep, tensorrt: str, lane: Lane, cuda_graphs: bool, store: Store | None) -> None:
-        self._graph, self._lane, self._cuda_graphs, self._store = step.graph, lane, cuda_graphs, store
+        self._graph, self._lane, self._store = step.graph, lane, store
+        # A graph would record which branch was taken, or how often a loop ran.
+        self._steady = not step.graph.has_control_flow
+        self._cuda_graphs = cuda_graphs and self._steady
         self._dynamic = step.graph.dynamic
         # Kernels are filed by their own contents inside, so a key need only be likely to be right.
         ends = [(tensor.dtype.value, tensor.shape) for tensor in (*step.graph.inputs, *step.graph.outputs)]
@@ -50,7 +53,7 @@ class Engine:
         replay = self._replays.get(key)
         if torch.cuda.is_current_stream_capturing():
             context = replay.context if replay else self._general_context(keep=not self._dynamic)
-            if not context.capturable(compat.raw_stream(self._lane.index)):
+            if not self._steady or not context.capturable(compat.raw_stream(self._lane.index)):
                 raise StrettoError("This engine waits for the GPU as it runs, so no CUDA graph can hold it.")
             self._lane.pinned.append((context, self._scratch))
             return self._launch(context, inputs, point)
