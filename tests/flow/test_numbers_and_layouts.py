@@ -131,3 +131,28 @@ def test_viewing_bits_as_another_dtype():
 def test_kron_keeps_sizes_dynamic():
     calls = [(torch.randn(n, 3), torch.randn(m)) for n, m in [(2, 4), (30, 1)]]
     assert len(check(lambda a, b: torch.kron(a, b), *calls, shapes=["1..30,3", "1..30"]).report.engines) == 1
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: torch.view_as_complex(x),
+        lambda x: torch.view_as_real(torch.view_as_complex(x * 2)),
+        lambda x: torch.complex(x[:, 0], x[:, 1]),
+        lambda x: torch.stack(x.unbind(1), 1),
+        lambda x: torch.cat(x.split(1, 1), 1),
+        lambda x: torch.cat(x.split(3)),
+        lambda x: torch.stack((x * 2).unbind(1), 1),
+        lambda x: torch.stack(x.unbind(1), 1) * 2,
+        lambda x: torch.stack(x.unbind(1)[::-1], 1),
+    ],
+)
+def test_parts_that_are_joined_again(f):
+    check(f, torch.randn(5, 2), torch.randn(5, 2))
+
+
+def test_views_between_real_and_complex_reach_pytorch():
+    def f(a, x):
+        return torch.view_as_real(a), torch.fft.fft(torch.view_as_complex(x)), torch.fft.rfft(torch.view_as_real(a))
+
+    check(f, (z(3), torch.randn(4, 2)), fallback=True)

@@ -14,6 +14,8 @@ from stretto.ir.sizes import Shape
 class Pair:
     real: Value
     imag: Value
+    packed: Value | None = None
+    """What the parts were cut from, which saves joining them again."""
 
     @classmethod
     def of(cls, operand: Any, dtype: torch.dtype) -> "Pair":
@@ -25,9 +27,12 @@ class Pair:
 
     @classmethod
     def unpack(cls, x: Value) -> "Pair":
-        return cls(*(narrow(x, -1, part, 1).reshape(*x.shape[:-1]) for part in (0, 1)))
+        real, imag = (narrow(x, -1, part, 1).reshape(*x.shape[:-1]) for part in (0, 1))
+        return cls(real, imag, x)
 
     def pack(self) -> Value:
+        if self.packed is not None:
+            return self.packed
         return concat([self.real.unsqueeze(-1), self.imag.unsqueeze(-1)], -1)
 
     def broadcast(self, shape: Shape) -> "Pair":

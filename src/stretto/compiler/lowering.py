@@ -196,6 +196,9 @@ def _check_types(node: Node) -> None:
 def _as_declared(result: Any, var: Var) -> Any:
     if var.dtype.is_complex:
         part = Var(var.dtype.to_real(), var.shape)
+        whole = result.packed if isinstance(result, Pair) else None
+        if whole is not None and (whole.dtype, whole.shape[:-1]) == (part.dtype, part.shape):
+            return result
         pair = Pair.of(result, part.dtype)
         return Pair(_as_declared(pair.real, part), _as_declared(pair.imag, part))
     if not isinstance(result, Value):

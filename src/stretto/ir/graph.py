@@ -86,6 +86,11 @@ class Graph:
         return any(isinstance(size, Expr) for tensor in self.inputs for size in tensor.shape)
 
     @cached_property
+    def has_control_flow(self) -> bool:
+        """Whether the host may decide during a run what to launch next, which no CUDA graph can record."""
+        return any(isinstance(value, Graph) for layer in self.layers for value in layer.op.attributes().values())
+
+    @cached_property
     def digest(self) -> str:
         """Equal for graphs that build to the same engine, weights and ranges included."""
         hashed = hashlib.sha256()

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from stretto import compat, reference
+from stretto import reference
 from stretto.aten.graph import leaves as flat
 from stretto.aten.graph import map_leaves, run_op
 from stretto.errors import StrettoError
 from stretto.ir import sizes
+from stretto.ir.graph import Tensor
 from stretto.ir.sizes import Expr, Point, Symbol
 from stretto.runtime.aliasing import refuse_overlaps
 from stretto.runtime.program import ControlStep, EngineStep, Slot, TorchStep, Variant
@@ -46,6 +47,8 @@ class Executor:
         self._written = [slot for slot in variant.writes if slot not in variant.state]
         self._held = {slot: constant.to(device) for slot, constant in variant.constants.items()}
         self._held |= {slot: state[name] for slot, name in variant.state.items()}
+        self._cpu_only: set[TorchStep] = set()
+        self._may_idle = {step for step in self._engines if all(map(_may_be_empty, step.graph.outputs))}
         self._spent = _spent_slots(variant)
 
     def __call__(self, leaves: list[Any], point: dict[str, Any], key: object) -> list[Any]:
@@ -54,7 +57,9 @@ class Executor:
             refuse_overlaps(leaves, self._written)
         slots = dict(enumerate(leaves)) | self._held
         for step, spent in zip(self.variant.steps, self._spent, strict=True):
-            if isinstance(step, EngineStep):
+            if isinstance(step, EngineStep) and step in self._may_idle and (empty := self._nothing(step, point)):
+                results = empty
+            elif isinstance(step, EngineStep):
                 inputs = [
                     torch.empty(sizes.evaluate_shape(tensor.shape, point)) if slot is None else _real(slots[slot])
                     for slot, tensor in zip(step.inputs, step.graph.inputs, strict=True)
@@ -75,6 +80,13 @@ class Executor:
         for target, value in self.variant.writes.items():
             slots[target].copy_(_resolve(value, slots, point))
         return outputs
+
+    def _nothing(self, step: EngineStep, point: Point) -> list[torch.Tensor]:
+        """The engine's outputs if none has an element, as after a mask that picks nothing."""
+        kinds = [(sizes.evaluate_shape(t.shape, point), getattr(torch, t.dtype)) for t in step.graph.outputs]
+        if not all(0 in shape for shape, _ in kinds):
+            return []
+        return [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in kinds]
 
     def _run_blocks(self, step: ControlStep, slots: dict[int, Any], point: dict[str, Any], key: object) -> list[Any]:
         first, second = self._blocks[step]
@@ -97,8 +109,13 @@ class Executor:
             args = map_leaves(resolve, step.args)
             if step.op in _REINTERPRETING:  # The traced tensor was laid out to suit these, and ours may not be.
                 args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
-            if self._device.type == "cpu" or compat.has_gpu_kernel(step.op):
+            if self._device.type == "cpu":
                 return run_op(step.op, args, self._device)
+            if step not in self._cpu_only:
+                try:
+                    return run_op(step.op, args, self._device)
+                except NotImplementedError:  # It, or an op inside it, has no kernel for the GPU.
+                    self._cpu_only.add(step)
             results = run_op(step.op, map_leaves(lambda x: _moved(x, _CPU), args), _CPU)
             return [_moved(result, self._device) for result in results]
 
@@ -130,6 +147,10 @@ class Executor:
         return point
 
 
+def _may_be_empty(tensor: Tensor) -> bool:
+    return any(sizes.bounds(size)[0] <= 0 for size in tensor.shape)
+
+
 def _real(x: torch.Tensor) -> torch.Tensor:
     """Engines take and give complex numbers as pairs along one more axis."""
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -142,8 +163,8 @@ def _moved(value: Any, device: torch.device) -> Any:
 def _resolve(leaf: Any, slots: dict[int, Any], point: Point) -> Any:
     if isinstance(leaf, Slot):
         tensor = slots[leaf.index]
-        if leaf.dtype.is_complex and not tensor.is_complex():
-            tensor = torch.view_as_complex(tensor)
+        if leaf.dtype.is_complex != tensor.is_complex():
+            tensor = _real(tensor) if tensor.is_complex() else torch.complex(*tensor.unbind(-1))
         return tensor.to(leaf.dtype, copy=True) if leaf.copy or tensor.dtype != leaf.dtype else tensor
     return sizes.evaluate(leaf, point) if isinstance(leaf, Expr) else leaf
 
