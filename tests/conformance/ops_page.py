@@ -1,4 +1,4 @@
-"""Writes docs/ops.md: python -m tests.conformance.ops_page"""
+"""Writes docs/ops.md. Run it on the newest supported PyTorch: python -m tests.conformance.ops_page"""
 
 from pathlib import Path
 
@@ -42,7 +42,7 @@ seed. So do these, named as in PyTorch's OpInfo database, where `F` is `torch.nn
 
 ## Converters
 
-There are converters for {count} overloads. Names without a namespace are in `torch.ops.aten`.
+Names without a namespace are in `torch.ops.aten`.
 
 | Family | Ops |
 | --- | --- |
@@ -56,18 +56,16 @@ def _listed(names):
 
 def page():
     converted = {family: names for family, names in converted_ops().items() if family != "custom"}
-    fallbacks = [
-        f"| {rule.reason[0].upper()}{rule.reason[1:]} | {_listed(rule.entries.split())} |"
-        for rule in TABLE
-        if rule.kind == "fallback"
-    ]
+    entries = {}
+    for rule in (rule for rule in TABLE if rule.kind == "fallback"):
+        entries.setdefault(rule.reason[0].upper() + rule.reason[1:], []).extend(rule.entries.split())
+    fallbacks = [f"| {reason} | {_listed(names)} |" for reason, names in entries.items()]
     families = [
         f"| {family.replace('_', ' ').capitalize()} | "
         f"{_listed(sorted({name.rpartition('.')[0].removeprefix('aten.') for name in names}))} |"
         for family, names in converted.items()
     ]
-    count = sum(map(len, converted.values()))
-    return TEXT.format(fallbacks="\n".join(fallbacks), families="\n".join(families), count=count)
+    return TEXT.format(fallbacks="\n".join(fallbacks), families="\n".join(families))
 
 
 if __name__ == "__main__":

@@ -92,6 +92,13 @@ def _resized(tensor, sizes):
     return tensor.contiguous()
 
 
+def _plain(leaf):
+    """Not sparse, and not one of the samples that OpInfo adds where there is a GPU."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.layout == torch.strided and not leaf.is_cuda
+    return not (isinstance(leaf, str | torch.device) and str(leaf).startswith("cuda"))
+
+
 def _all_samples(info, dtype):
     torch.manual_seed(0)
     random.seed(0)
@@ -101,7 +108,7 @@ def _all_samples(info, dtype):
             itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), MAX_SAMPLES)
         ):
             arguments = (sample.input, *sample.args), sample.kwargs
-            if all(tensor.layout == torch.strided for tensor in tensors_in(arguments)):
+            if all(map(_plain, pytree.tree_leaves(arguments))):
                 tensors = [t.detach().clone(memory_format=torch.contiguous_format) for t in tensors_in(arguments)]
                 yield Sample(info.op, dtype, arguments, tuple(tensors), f"{dtype} sample {index}")
 
@@ -110,7 +117,7 @@ def _substantial(sample):
     if sample.tensors:
         counts = [tensor.numel() for tensor in sample.tensors]
         return min(counts) > 0 and max(counts) > 1
-    return sample.runs() and any(tensor.numel() > 1 for tensor in tensors_in(sample.eager()))
+    return not sample.runs() or any(tensor.numel() > 1 for tensor in tensors_in(sample.eager()))
 
 
 def pick(name, dtype, count):

@@ -21,6 +21,8 @@ class Rule:
     always: bool = True
     """For a fallback: compiling whole is a failure too, unless only some arguments fall back."""
     tolerance: float = 0.0
+    everywhere: bool = True
+    """False if some supported release of PyTorch has no such entries."""
 
     @property
     def patterns(self):
@@ -35,7 +37,7 @@ TABLE = [
 
     Rule("tf32", "on a GPU, TensorRT rounds the operands of a float32 product to 10 bits",
          "addmm* addmv addbmm baddbmm bmm mm mv dot vdot matmul __rmatmul__ einsum inner tensordot cov corrcoef "
-         "linalg.multi_dot linalg.matrix_power F.linear F.bilinear F.conv* F.scaled_dot_product_attention "
+         "linalg.multi_dot linalg.matrix_power F.linear* F.bilinear F.conv* F.scaled_dot_product_attention "
          "F.multi_head_attention_forward"),
     Rule("poles", "at a negative whole number it is infinite, where eager gives a large number of rounding error",
          "polygamma.*_n_1 special.polygamma.*"),
@@ -46,13 +48,14 @@ TABLE = [
     Rule("fixed operands", "TensorRT's convolutions need fixed channels and kernel sizes", "F.conv*"),
 
     Rule("fallback", "TensorRT has no matrix factorisations",
-         "cholesky* geqrf lu lu_solve lu_unpack ormqr qr svd pinverse triangular_solve logdet norm.nuc matrix_exp "
+         "cholesky* geqrf lu lu_solve lu_unpack ormqr svd pinverse triangular_solve logdet norm.nuc matrix_exp "
          "linalg.det linalg.slogdet linalg.cholesky* linalg.cond linalg.eig* linalg.householder_product linalg.ldl_* "
          "linalg.qr linalg.lu* linalg.inv* linalg.solve* linalg.matrix_rank* linalg.pinv* linalg.svd* linalg.tensor*"),
+    Rule("fallback", "TensorRT has no matrix factorisations", "qr linalg.matrix_sqrth linalg.polar", everywhere=False),
     Rule("fallback", "some orders and powers need singular values or an inverse",
          "linalg.matrix_power linalg.norm* linalg.matrix_norm norm", always=False),
     Rule("fallback", "TensorRT has no Fourier transform", "fft.*fft fft.*fft2 fft.*fftn stft"),
-    Rule("fallback", "TensorRT has no float64", "double cdouble float_power"),
+    Rule("fallback", "TensorRT has no float64", "double cdouble float_power quantile nanquantile"),
     Rule("fallback", "some samples ask for float64",
          "to *.with_dtype zeros_like ones_like full_like new_zeros new_ones new_full", always=False),
     Rule("fallback", "an integer result depends on rounding in float64",
@@ -69,8 +72,11 @@ TABLE = [
          "igamma igammac gcd lcm special.zeta special.*_polynomial_*"),
     Rule("fallback", "it works on the bits of a float, which TensorRT cannot read", "nextafter"),
     Rule("fallback", "it has no converter",
-         "special.airy_ai histogram histogramdd _segment_reduce.* F.fractional_max_pool* "
-         "max_pool2d_with_indices_backward nonzero_static"),
+         "special.airy_ai histogram histogramdd _segment_reduce.* F.fractional_max_pool*"),
+    Rule("fallback", "only training needs it, though newer releases of PyTorch decompose it",
+         "max_pool2d_with_indices_backward", always=False),
+    Rule("fallback", "it gives results that only training needs",
+         "F.linear_cross_entropy.chunked *._scaled_dot_product_flash_attention_for_cpu", everywhere=False),
     Rule("fallback", "PyTorch's kernels disagree on how to round the bins of a half type", "histc", HALVES),
     Rule("fallback", "with dynamic sizes, PyTorch's decomposition holds only at some of them",
          "_chunk_cat tensor_split", only_dynamic=True, always=False),

@@ -1,5 +1,6 @@
 """Every forward core ATen op but the FFTs, and every required op, compiles or is a stated exception."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -65,4 +66,7 @@ def test_the_exceptions_fall_back_with_a_reason(op):
 
 
 def test_the_page_of_ops_is_up_to_date():
-    assert ops_page.PAGE.read_text() == ops_page.page(), "run `python -m tests.conformance.ops_page`"
+    head, heading, listed = ops_page.PAGE.read_text().partition("## Converters")
+    # The page also has the ops of newer releases of PyTorch than this one.
+    listed = re.sub(r"`(\w+)`, ", lambda found: found[0] if hasattr(aten, found[1]) else "", listed)
+    assert head + heading + listed == ops_page.page(), "run `python -m tests.conformance.ops_page`"

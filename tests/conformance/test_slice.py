@@ -33,7 +33,7 @@ def test_a_slice_of_the_entries(part):
 
 
 def test_the_table_names_real_entries():
-    patterns = [pattern for rule in table.TABLE for pattern in rule.patterns]
+    patterns = [pattern for rule in table.TABLE if rule.everywhere for pattern in rule.patterns]
     assert [pattern for pattern in patterns if not fnmatch.filter(database(), pattern)] == []
 
 
