@@ -118,6 +118,32 @@ _DOUBLES |= dict.fromkeys((torch.unique, torch.Tensor.unique), partial(_unique, 
 _DOUBLES |= dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), partial(_unique, True))
 
 
+def _taken_shape(x: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    if dim is None or not x.ndim:
+        return x.new_empty(indices.numel() if dim is None else ())
+    return x.new_empty(torch.broadcast_shapes(x.sum(dim, keepdim=True).shape, indices.shape))
+
+
+def _grid_shape(theta: torch.Tensor, size: list[int], align_corners: bool) -> torch.Tensor:
+    torch._check(
+        theta.ndim == 3 and theta.shape[1:] == (len(size) - 2, len(size) - 1), lambda: "theta has the wrong shape"
+    )
+    return theta.new_empty(size[0], *size[2:], len(size) - 2)
+
+
+def _max_pool1d(x: torch.Tensor, *args: Any, return_indices: bool = False, **options: Any) -> Any:
+    given = {name: value for name, value in options.items() if value is not None}
+    results = torch.max_pool1d_with_indices(x, *args, **given)
+    return results if return_indices else results[0]
+
+
+# PyTorch's own definitions of these fix sizes.
+_define_double(aten.take_along_dim.default, _taken_shape, torch.take_along_dim, torch.Tensor.take_along_dim)
+_GRID = _define_double(aten.affine_grid_generator.default, _grid_shape, torch.affine_grid_generator)
+_DOUBLES[torch.nn.functional.affine_grid] = lambda theta, size, align_corners: _GRID(theta, size, bool(align_corners))
+_DOUBLES |= dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d)
+
+
 class Interceptor(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -137,6 +163,6 @@ class Interceptor(TorchFunctionMode):
 
 
 def _fits_double(args: Any, kwargs: dict[str, Any]) -> bool:
-    if len(args) > 3:  # A recurrent network. Packed sequences have no double, and autocast knows only the original.
+    if len(args) > 6:  # A recurrent network. Packed sequences have no double, and autocast knows only the original.
         return not isinstance(args[3], list | tuple) and not torch.is_autocast_enabled(args[0].device.type)
     return bool(args) and "out" not in kwargs
