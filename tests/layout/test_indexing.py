@@ -167,3 +167,8 @@ def test_adding_bools():
 def test_a_uint8_index_is_a_mask():
     mask = torch.tensor([0, 0, 1, 1], dtype=torch.uint8)
     check(lambda x, mask: x.index_put((mask,), x[0]), (sample(4, 3), mask), fallback=True)
+
+
+def test_more_writes_than_places():
+    calls = [(sample(3, 2), torch.randint(0, 2, (n,))) for n in (7, 1, 9)]
+    check(lambda x, i: x.index_fill(0, i, 5), *calls, shapes=["3,2", "1..9"])

@@ -89,7 +89,10 @@ def gather_elements(x: Value, dim: int, indices: Value) -> Value:
 
 def scatter_elements(x: Value, dim: int, indices: Value, updates: Value) -> Value:
     """As `torch.scatter`, where the indices broadcast to the updates."""
-    return emit(layers.ScatterElements(x.axis(dim)), x, expand(indices, updates.shape), updates)
+    axis = x.axis(dim)
+    spare = sizes.maximum(updates.shape[axis] - x.shape[axis], 0)  # TensorRT takes no more updates than places.
+    written = emit(layers.ScatterElements(axis), pad(x, {axis: (0, spare)}), expand(indices, updates.shape), updates)
+    return corner(written, x.shape)
 
 
 def not_empty(x: Value, axis: int, value: Operand = 0) -> Value:

@@ -217,7 +217,7 @@ class GatherElements(Op):
 
 @dataclass(frozen=True)
 class ScatterElements(Op):
-    """As `torch.scatter`. Of several writes to one place, any may win."""
+    """As `torch.scatter`, with no more updates than places. Of several writes to one place, any may win."""
 
     axis: int
 

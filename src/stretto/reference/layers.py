@@ -172,6 +172,7 @@ def gather_elements(op: layers.GatherElements, point: Point, x: Tensor, indices:
 @defines(layers.ScatterElements)
 def scatter(op: layers.ScatterElements, point: Point, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     require(indices.shape == updates.shape, f"{op} of {updates.shape} at {indices.shape}")
+    require(updates.shape[op.axis] <= x.shape[op.axis], f"{op} of {updates.shape} into {x.shape}")
     return x.scatter(op.axis, _in_range(indices, x.shape[op.axis]), updates)
 
 
