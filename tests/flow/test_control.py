@@ -113,4 +113,21 @@ def test_branch_inside_a_loop_inside_a_branch():
     def f(x):
         return repeated(x), cond(x.sum() > 0, repeated, lambda x: (-x,), (x,))
 
-    check(f, torch.rand(3), -torch.rand(4), shapes=["2..4"])
+    check(f, torch.rand(3), -torch.rand(3))
+    calls = torch.rand(3), -torch.rand(4), torch.rand(4), -torch.rand(2)
+    assert ops_left(check(f, *calls, shapes=["2..4"], fallback=True)) == ["cond"]
+
+
+def test_cond_with_weights_at_fixed_sizes():
+    check(Gate(), torch.rand(3, 2, 4), -torch.rand(3, 2, 4), torch.rand(3, 2, 4), float32=TF32)
+
+
+def test_loop_over_convolutions_follows_the_sizes():
+    def f(x, kernel):
+        def step(i, y, kernel):
+            return i + 1, nn.functional.conv1d(y, kernel, padding=1).tanh()
+
+        return loop(lambda i, *_: i < 3, step, (x.new_zeros((), dtype=torch.int64), x), (kernel,))[1]
+
+    kernel = torch.randn(2, 2, 3) / 3
+    check(f, *[(torch.randn(n, 2, 4), kernel) for n in (3, 5, 2)], shapes=["2..5,2,4"], float32=TF32)

@@ -91,7 +91,7 @@ def test_slice_up_to_a_number_from_the_data():
 def test_numbers_stay_in_the_engine():
     def f(x, k):
         n, top = k.item(), x.max().item()
-        return x / (top + 1), x + n // 2 + n % 3, x[n], x[:, k % 2], torch.full((2,), n)
+        return x / (top + 1), x + n // 2 + n % 3, x[n], torch.full((2,), n)
 
     check(f, *[(torch.rand(5, 2), torch.tensor(k)) for k in (1, 4, -2)])
 

@@ -31,6 +31,13 @@ def test_given_states_without_a_batch():
     assert len(fast.report.engines) == 1
 
 
+@pytest.mark.parametrize("shapes", [None, {"input": "1..9,b=1..3,4", "hx[0]": "1,b,3", "hx[1]": "1,b,3"}])
+def test_given_states(shapes):
+    sizes = [(5, 1), (9, 3), (1, 2)] if shapes else [(5, 1)]
+    calls = [(torch.randn(n, b, 4), (torch.randn(1, b, 3), torch.randn(1, b, 3))) for n, b in sizes]
+    check(nn.LSTM(4, 3).eval(), *calls, shapes=shapes, float32=TF32)
+
+
 def test_cells():
     model = Together([nn.LSTMCell(4, 3), nn.GRUCell(4, 3), nn.RNNCell(4, 3), nn.RNNCell(4, 3, False, "relu")])
     check(model.eval(), torch.randn(2, 4), torch.randn(1, 4), shapes=["1..3,4"], float32=TF32)

@@ -20,7 +20,6 @@ def _record(bodies: Sequence[Body], parameters: Sequence[Tensor]) -> tuple[list[
     captured: dict[Tensor, None] = {}
     for body in bodies:
         inner = Builder(outer)
-        inner.in_branch |= len(bodies) > 1
         with inner.active():
             outputs = tuple(value.tensor for value in body(*map(Value, parameters)))
         layers = needed_layers(inner.layers, outputs)
@@ -45,12 +44,18 @@ def _flag(condition: Value) -> Value:
 def branch(condition: Value, yes: Body, no: Body) -> list[Value]:
     """The results of one of two functions, which must agree in dtypes and shapes."""
     graphs, captured = _record([yes, no], [])
-    # With dynamic sizes, TensorRT-RTX 1.4 and 1.7 fail to build a branch inside a branch. Taking both
-    # sides of the inner one is harmless, unless one holds a loop that ends only when it is chosen.
-    holders = (layer for graph in graphs for layer in graph.layers if isinstance(layer.op, control.If | control.While))
-    if active_builder().in_branch and not any(holders):
-        return [where(_flag(condition), *sides) for sides in zip(yes(), no(), strict=True)]
-    return emit_all(control.If(*graphs), _flag(condition), *captured)
+    tensors = [tensor for graph in graphs for layer in graph.layers for tensor in (*layer.inputs, *layer.outputs)]
+    if not set(sizes.symbols([tensor.shape for tensor in (*tensors, *graphs[0].inputs)])):
+        return emit_all(control.If(*graphs), _flag(condition), *captured)
+    # With dynamic sizes, TensorRT-RTX 1.4 can run a branch at the sizes of an earlier call, and neither it nor 1.7
+    # builds a branch inside a branch. Taking both sides is harmless, unless one holds a loop that may not end.
+    if any(isinstance(layer.op, control.If | control.While) for graph in graphs for layer in graph.layers):
+        raise Unsupported("it holds a loop or a branch, and has dynamic sizes")
+    builder = active_builder()
+    numbers = dict(builder.numbers)
+    results = [where(_flag(condition), *sides) for sides in zip(yes(), no(), strict=True)]
+    builder.numbers = numbers
+    return results
 
 
 def loop(test: Callable[..., Value], step: Body, carried: Sequence[Value]) -> list[Value]:

@@ -40,7 +40,6 @@ class Builder:
         self.origin: str = outer.origin if outer else ""
         self.numbers: dict[Symbol, Value] = dict(outer.numbers) if outer else {}
         """For each number that the model reads out of a tensor, that tensor at rank 0."""
-        self.in_branch: bool = bool(outer and outer.in_branch)
         self._outer = outer
         self._made: dict[Any, Layer] = {}
 

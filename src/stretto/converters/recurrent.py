@@ -5,11 +5,12 @@ from functools import partial
 
 from stretto.builder.control import scan
 from stretto.builder.elementwise import activation
-from stretto.builder.layout import concat, narrow
+from stretto.builder.layout import concat, narrow, pad
 from stretto.builder.value import Value
 from stretto.converters.matmul import product
 from stretto.converters.registry import aten, converts
 from stretto.errors import Unsupported
+from stretto.ir.sizes import Expr, bounds
 
 Cell = Callable[..., list[Value]]
 """From the input's share of the gates, the hidden state's share and the states, to the next states."""
@@ -72,6 +73,12 @@ def _network(
     if train and dropout and layers > 1:
         raise Unsupported("dropout between its layers is active; call `model.eval()`")
     x = x.transpose(0, 1) if batch_first else x
+    length, batch, _ = x.shape
+    stacked = first if isinstance(first, list) else [first]
+    if isinstance(length, Expr) and isinstance(batch, int):
+        # TensorRT-RTX 1.4 can hang as it loads a loop of dynamic length over states of fixed shape.
+        # A spare row at the greatest length makes their shape dynamic too.
+        x, *stacked = (pad(part, {1: (0, length // bounds(length)[1])}) for part in (x, *stacked))
     directions = 1 + bidirectional
     each = len(weights) // (layers * directions)
     last = []
@@ -79,14 +86,15 @@ def _network(
         histories = []
         for direction in range(directions):
             index = layer * directions + direction
-            stacked = first if isinstance(first, list) else [first]
             states = [narrow(state, 0, index, 1).reshape(x.shape[1], state.shape[2]) for state in stacked]
             own = weights[index * each : (index + 1) * each]
             history, *states = _direction(cell, x, states, own, has_biases, reverse=direction == 1)
             histories.append(history)
             last.append([state.unsqueeze(0) for state in states])
         x = concat(histories, 2)
-    return [x.transpose(0, 1) if batch_first else x, *(concat(states, 0) for states in zip(*last, strict=True))]
+    results = x, *(concat(states, 0) for states in zip(*last, strict=True))
+    x, *ends = (narrow(result, 1, 0, batch) for result in results)
+    return [x.transpose(0, 1) if batch_first else x, *ends]
 
 
 def _plain_cell(function: str, ours: Value, theirs: Value, hidden: Value) -> list[Value]:

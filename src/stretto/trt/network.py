@@ -11,7 +11,7 @@ from stretto.errors import BuildError
 from stretto.ir import sizes
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Graph, Layer, Op, Tensor
-from stretto.ir.layers import Constant
+from stretto.ir.layers import Cast, Concat, Constant, Reshape, Slice, Transpose
 from stretto.ir.sizes import Call, Expr, Shape, Size
 from stretto.trt.library import Library
 
@@ -36,6 +36,22 @@ def input_name(index: int) -> str:
 
 def output_name(index: int) -> str:
     return f"output{index}"
+
+
+def _rejoined(graph: Graph) -> set[Tensor]:
+    """Tensors that are put together from parts of a single other one.
+
+    Where that gives an input again, as `cat(x.split(2))` does, TensorRT-RTX 1.4 never writes the output.
+    """
+    sources: dict[Tensor, Tensor] = {}
+    rejoined: set[Tensor] = set()
+    for layer in graph.layers:
+        roots = {sources.get(tensor, tensor) for tensor in layer.inputs}
+        if isinstance(layer.op, Cast | Concat | Reshape | Slice | Transpose) and len(roots) == 1:
+            sources[layer.outputs[0]] = roots.pop()
+            if isinstance(layer.op, Concat) or layer.inputs[0] in rejoined:
+                rejoined.add(layer.outputs[0])
+    return rejoined
 
 
 class Network:
@@ -147,6 +163,17 @@ class Network:
         finally:
             self.tensors, self.constants = around
 
+    def _recomputed(self, tensor: Tensor) -> Any:
+        """`where(x == 1, 1, x)`, which TensorRT does not see through."""
+        wide = DType.INT32 if tensor.dtype == DType.BOOL else tensor.dtype
+        x, one = (
+            self.trt.add_cast(made, self.library.dtype(wide)).get_output(0)
+            for made in (self[tensor], self.integers(np.ones([1] * tensor.rank), DType.INT32))
+        )
+        same = self.trt.add_elementwise(x, one, self.library.member("ElementWiseOperation", "equal")).get_output(0)
+        chosen = self.trt.add_select(same, one, x).get_output(0)
+        return self.trt.add_cast(chosen, self.library.dtype(tensor.dtype)).get_output(0)
+
     def add_graph(self, graph: Graph) -> None:
         for index, tensor in enumerate(graph.inputs):
             self._add_input(input_name(index), tensor)
@@ -160,8 +187,9 @@ class Network:
                 raise
             if logged := self.library.errors.take():
                 raise BuildError(logged, index)
+        rejoined = _rejoined(graph)
         for index, tensor in enumerate(graph.outputs):
-            made = self[tensor]
+            made = self._recomputed(tensor) if tensor in rejoined else self[tensor]
             if made.is_network_input or made.is_network_output or tensor in self.constants:
                 made = self.trt.add_identity(made).get_output(0)
             made.name = output_name(index)

@@ -79,6 +79,13 @@ def _define_double(op: Any, shapes: Callable[..., Any], *spellings: Any) -> Any:
 
 for _op in RECURRENT:
     _define_double(_op, _recurrent_shapes, _op, _op.overloadpacket, getattr(torch, _op.overloadpacket.__name__))
+# On a GPU these two become fused ops that have no rule for shapes.
+_CELLS = (
+    _define_double(aten.gru_cell.default, lambda x, state, *_: x.new_empty(state.shape), torch.gru_cell),
+    _define_double(
+        aten.lstm_cell.default, lambda x, states, *_: tuple(x.new_empty(s.shape) for s in states), torch.lstm_cell
+    ),
+)
 _define_double(aten.masked_select.default, _some, torch.masked_select, torch.Tensor.masked_select)
 _define_double(aten.bincount.default, _bincount_shape, torch.bincount, torch.Tensor.bincount)
 _UNIQUE = _define_double(
@@ -155,14 +162,16 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():  # Which reads the bodies of `torch.cond` and its kin.
             self.minds_layout = self.minds_layout or func in _LAYOUT_CALLS
-            if func in _DOUBLES and _fits_double(args, kwargs or {}):
+            if func in _DOUBLES and _fits_double(_DOUBLES[func], args, kwargs or {}):
                 func = _DOUBLES[func]
             elif isinstance(func, compat.HigherOrderOperator):
                 func = compat.as_plain_writes(func)
         return func(*args, **(kwargs or {}))
 
 
-def _fits_double(args: Any, kwargs: dict[str, Any]) -> bool:
+def _fits_double(double: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if len(args) > 6:  # A recurrent network. Packed sequences have no double, and autocast knows only the original.
         return not isinstance(args[3], list | tuple) and not torch.is_autocast_enabled(args[0].device.type)
+    if double in _CELLS:
+        return not torch.is_autocast_enabled(args[0].device.type)
     return bool(args) and "out" not in kwargs
