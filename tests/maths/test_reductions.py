@@ -95,3 +95,30 @@ def test_attention_kernel_of_a_decomposed_graph():
 
     calls = [(sample(1, 2, n, 8), sample(1, 2, n, 8)) for n in (3, 6)]
     check(model, *calls, shapes=["1,2,n=2..6,8", "1,2,n,8"], float32=TF32)
+
+
+WEIGHTED = {
+    "mean": lambda x, target, w: (x * w[:, None]).mean(1),
+    "mean_of_scores": lambda x, target, w: (x.log_softmax(1) * w[:, None]).mean(1),
+    "sum_of_scores": lambda x, target, w: (x.log_softmax(1) * w[:, None]).sum(1),
+    "loss": lambda x, target, w: F.cross_entropy(x, target, w, reduction="none"),
+    "smoothed_loss": lambda x, target, w: F.cross_entropy(x, target, w, reduction="none", label_smoothing=0.2),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_weighted_reductions_over_a_middle_axis(name):
+    calls = [(sample(n, 5, 3), torch.randint(0, 5, (n, 3)), torch.rand(5)) for n in (4, 7)]
+    check(WEIGHTED[name], *calls, shapes=["n=2..7,5,3", "n,3", "5"])
+
+
+def test_differences_down_to_nothing():
+    def model(x):
+        return x.diff(), x.diff(3), x.diff(0), x.diff(2, 0, x, x[:1]), (x > 0).diff(2)
+
+    check(model, *(sample(*shape) for shape in [*SHAPES, (2, 3)]), shapes=RANGES)
+
+
+def test_many_differences_fall_back_rather_than_stall_the_build():
+    fast = check(lambda x: x.diff(17), sample(20), sample(30), shapes=["18..30"], fallback=True)
+    assert "differences in a row" in fast.report.fallbacks[0].reason

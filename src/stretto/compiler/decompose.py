@@ -19,6 +19,8 @@ from stretto.runtime.signature import Input, Signature
 from stretto.runtime.tree import Tree
 
 MAX_TRACES = 6
+_KEPT_WHOLE = (torch.ops.aten.diff.default,)
+"""Where its converter refuses, its decomposition would stall the build."""
 _CPU = torch.device("cpu")
 
 
@@ -55,7 +57,7 @@ class Decomposer:
     def __call__(self, node: Node) -> AtenGraph | None:
         """A graph with one input for each leaf of the node's arguments, or None if PyTorch has none."""
         functions = compat.decompositions(node.op) if isinstance(node.op, compat.OpOverload) else []
-        if not functions:
+        if not functions or node.op in _KEPT_WHOLE:
             return None
         # Inside the trace, sizes that data decided earlier are inputs like any other.
         renamed = {s.name: replace(s, name=f"({s.name})") for s in data_dependent_symbols(node.args)}

@@ -7,11 +7,15 @@ import torch
 
 from stretto.aten.graph import Var
 from stretto.builder.elementwise import is_nan, maximum, where
-from stretto.builder.layout import along, expand, gather, iota
+from stretto.builder.layout import along, concat, expand, gather, iota, narrow
 from stretto.builder.value import Value, emit
 from stretto.converters.logarithm import logaddexp
 from stretto.converters.registry import aten, converts
+from stretto.errors import Unsupported
 from stretto.ir import layers, sizes
+
+MAX_DIFFERENCES = 8
+"""TensorRT-RTX 1.7 takes many minutes to build 17 differences of a tensor with dynamic sizes."""
 
 
 def _scan(combine: Callable[[list[Value], list[Value]], list[Value]], parts: list[Value], dim: int) -> list[Value]:
@@ -45,6 +49,18 @@ def cumprod(x: Value, dim: int, *, out: Var) -> list[Value]:
 @converts(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp(x: Value, dim: int) -> list[Value]:
     return _scan(lambda a, b: [logaddexp(a[0], b[0])], [x.widened()], dim)
+
+
+@converts(aten.diff.default)
+def diff(x: Value, times: int, dim: int, before: Value | None, after: Value | None) -> Value:
+    if times > MAX_DIFFERENCES:
+        raise Unsupported(f"TensorRT is too slow to build more than {MAX_DIFFERENCES} differences in a row")
+    x = concat([part for part in (before, x, after) if part is not None], dim) if times else x
+    whole = x.shape[dim]
+    for done in range(1, times + 1):
+        earlier, later = (narrow(x, dim, start, sizes.maximum(whole - done, 0)) for start in (0, 1))
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
 
 
 def _running_extreme(largest: bool, x: Value, dim: int) -> list[Value]:

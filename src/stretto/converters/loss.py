@@ -53,5 +53,5 @@ def cross_entropy(
         return losses if reduction == _NONE else reduce("avg" if reduction == _MEAN else "sum", losses, None)
     losses, weights, counts = _losses(scores, target, weight, ignored)
     if smoothing:
-        losses = losses * (1 - smoothing) - where(counts, reduce("avg", weighted, axis), 0.0) * smoothing
+        losses = losses * (1 - smoothing) - where(counts, reduce("sum", weighted, axis), 0.0) * (smoothing / classes)
     return _reduced(losses, weights, reduction)

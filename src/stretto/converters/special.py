@@ -23,11 +23,15 @@ _NEGLIGIBLE = 2e-8
 _ROOT_2 = math.sqrt(2)
 
 
+def _coefficients(series: Polynomial) -> list[float]:
+    return [float(coefficient) for coefficient in series.coef]
+
+
 def _fitted(function: Exact, x: Value, low: float, high: float) -> Value:
     """`function(x)` to the precision of float32, where x is between `low` and `high`."""
     series = Chebyshev.interpolate(lambda at: function(torch.from_numpy(at)).numpy(), _MAX_DEGREE, [low, high])
     kept = Chebyshev(series.coef).trim(_NEGLIGIBLE * np.abs(series.coef).max())
-    return polynomial((x - (low + high) / 2) * (2 / (high - low)), kept.convert(kind=Polynomial).coef.tolist())
+    return polynomial((x - (low + high) / 2) * (2 / (high - low)), _coefficients(kept.convert(kind=Polynomial)))
 
 
 def _tail(function: Exact, x: Value, low: float) -> Value:
@@ -130,7 +134,7 @@ def polygamma(n: int, x: Value) -> Value:
     for _ in range(n):
         derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
     angle = _angle(x)
-    left = right * (-1) ** n - polynomial(1 / unary("tan", angle), derivative.coef.tolist())
+    left = right * (-1) ** n - polynomial(1 / unary("tan", angle), _coefficients(derivative))
     return where(x < 0, where(equal(angle, 0), (-1) ** (n + 1) * math.inf if n else math.nan, left), right)
 
 
