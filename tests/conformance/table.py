@@ -66,7 +66,7 @@ TABLE = [
     Rule("fallback", "the size of the result depends on the data",
          "nonzero argwhere masked_select unique unique_consecutive bincount"),
     Rule("fallback", "for some arguments, the size of the result depends on the data",
-         "combinations repeat_interleave F.one_hot __getitem__ where", always=False),
+         "combinations tensor_split repeat_interleave F.one_hot __getitem__ where", always=False),
     Rule("fallback", "TensorRT is too slow to build more than 8 differences in a row", "diff", always=False),
     Rule("fallback", "the result is a Python number", "item"),
     Rule("fallback", "the number of steps depends on the data",
@@ -82,7 +82,7 @@ TABLE = [
          "F.linear_cross_entropy.chunked*", always=False, everywhere=False),
     Rule("fallback", "PyTorch's kernels disagree on how to round the bins of a half type", "histc", HALVES),
     Rule("fallback", "with dynamic sizes, PyTorch's decomposition holds only at some of them",
-         "_chunk_cat tensor_split", only_dynamic=True, always=False),
+         "_chunk_cat _batch_norm_with_update", only_dynamic=True, always=False),
 ]
 # fmt: on
 
