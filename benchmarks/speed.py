@@ -57,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--dynamic", nargs="+", choices=["bert", "gpt2"], default=[], help="also with dynamic shapes")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     results = {}
@@ -65,7 +66,11 @@ def main():
             [
                 (f"{name}, batch {batch}", partial(models.make, name, batch), contender)
                 for name in options.models
-                for contender in (*contenders.PEERS, contenders.stretto, *contenders.DYNAMIC * (name == "bert"))
+                for contender in (
+                    *contenders.PEERS,
+                    contenders.stretto,
+                    *contenders.DYNAMIC * (name in options.dynamic),
+                )
             ]
         )
         if options.json:

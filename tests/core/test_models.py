@@ -24,16 +24,18 @@ every_size = pytest.mark.parametrize(("size", "precision"), SIZES)
 def compare(model, calls, shapes, precision):
     fast = stretto.compile(model.eval(), kwargs=calls[0], shapes=shapes, precision=precision, fallback=False)
     assert len(fast.report.engines) == 1
+    model.to(DEVICE)
     for call in calls:
-        with torch.no_grad():
-            expected = model(**call)
+        on_device = {name: x.to(DEVICE) for name, x in call.items()}
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            expected = model(**on_device)
         for _ in range(3 if GPU else 1):  # Launched, captured and replayed.
-            actual = fast(**{name: x.to(DEVICE) for name, x in call.items()})
+            actual = fast(**on_device)
             assert type(actual) is type(expected)
             pairs = [(actual, expected)] if torch.is_tensor(expected) else [(actual[k], expected[k]) for k in expected]
             for got, want in pairs:
                 assert (got.shape, got.dtype) == (want.shape, want.dtype)
-                assert relative_error(got.cpu(), want) < ERROR[precision]
+                assert relative_error(got, want) < ERROR[precision]
 
 
 def transformer(cls, name, size, shrunk, **settings):

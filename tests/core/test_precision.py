@@ -49,3 +49,25 @@ def test_an_additive_mask_of_the_lowest_float_still_hides_nothing_from_a_fully_m
 
     mask = torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu().bool(), torch.finfo(torch.float32).min)
     check(model, (sample(1, 2, 4, 16), mask), precision="fp16", float32=HALF)
+
+
+def round_trips(dtype):
+    """Models in which work in float32 lies between half-typed products, and their input's shape."""
+    w, b = torch.randn(16, 16).to(dtype) / 4, torch.randn(16).to(dtype)
+    kernel = torch.randn(16, 16, 3, 3) / 12
+    norm = nn.BatchNorm1d(16).eval()
+    norm.running_mean.normal_()
+    return {
+        "residual": (lambda x: F.linear((F.linear(x.to(dtype), w, b).relu() + x.sin()).to(dtype), w.T), (16,)),
+        "norm": (lambda x: F.linear(norm(F.linear(x.to(dtype), w, b)).relu(), w), (16,)),
+        "scalars": (lambda x: F.linear(F.elu(F.linear(x.to(dtype), w, b)) + 0.1, w), (16,)),
+        "convolution": (lambda x: F.conv2d(x.to(dtype).relu().float(), kernel).to(dtype), (16, 6, 6)),
+        "affine": (lambda x: (F.conv2d(x.to(dtype), kernel.to(dtype)) * x[..., 2:, 2:]).to(dtype), (16, 6, 6)),
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", round_trips(torch.float16))
+def test_float32_work_between_half_products(name, dtype):
+    model, shape = round_trips(dtype)[name]
+    check(model, sample(2, *shape), sample(1, *shape), shapes=[["1..3", *shape]])

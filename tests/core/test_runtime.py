@@ -97,8 +97,8 @@ def test_engines_run_on_the_callers_stream(network):
             torch.cuda._sleep(50_000_000)  # Work on any other stream would read `x` too early.
             result = fast(x.copy_(source))
         stream.synchronize()
-        errors.append((result - model(source)).abs().amax(1).tolist())
-    assert max(map(max, errors)) < TF32, errors
+        errors.append((result - model(source)).abs().max().item())
+    assert max(errors) < TF32, errors
 
 
 @pytest.mark.gpu
@@ -159,6 +159,14 @@ def test_a_thread_that_has_never_used_cuda(fast):
         thread.start()
         thread.join()
     assert_same(results, [model_function(x)] * 4)
+
+
+@pytest.mark.gpu
+def test_every_small_size_is_right_when_replayed(network):
+    model = network[0]
+    fast = stretto.compile(model, shapes=["1..512@8,64"])
+    inputs = [torch.randn(size, 64, device="cuda") for size in range(1, 13) for _ in range(3)]
+    assert_same([fast(x) for x in inputs], [model(x) for x in inputs], TF32)
 
 
 @pytest.mark.gpu

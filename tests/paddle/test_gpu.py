@@ -14,15 +14,11 @@ def flat(result):
     return [x.float().cpu() for x in (result if isinstance(result, tuple) else [result])]
 
 
-WRONG = pytest.mark.xfail(reason="wrong on TensorRT-RTX 1.4, for a cause not yet found", strict=False)
 MODELS = ["ppocrv5_mobile_det", "ppyoloe_small", "resnet18", "mobilenet_v3_small"]
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [(name, None) for name in MODELS]
-    + [pytest.param(name, "fp16", marks=WRONG if name == "ppocrv5_mobile_det" else ()) for name in MODELS],
-)
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", MODELS)
 def test_engine_matches(name, precision):
     """Untrained weights magnify rounding, so the measure is PyTorch's own error with 10-bit products."""
     module, eager = calibrated(name), calibrated(name).cuda()

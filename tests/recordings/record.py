@@ -33,7 +33,7 @@ def key(name, index):
 def run(graph, inputs):
     """Build an engine and launch it once, with none of the runtime in between."""
     module = library.choose(gpu=True)
-    context = Context(LoadedPlan(build.build(graph, module), module), specialize=False)
+    context = Context(LoadedPlan(build.build(graph, module), module))
     inputs = [x.contiguous().cuda() for x in inputs]
     outputs = [
         torch.empty(evaluate_shape(t.shape, POINT), dtype=getattr(torch, t.dtype), device="cuda") for t in graph.outputs

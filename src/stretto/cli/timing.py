@@ -95,7 +95,7 @@ def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[st
             for buffer, tensor in zip(reads, inputs, strict=True):
                 buffer.copy_(tensor)
             plan = LoadedPlan(step.plan, program.tensorrt)
-            context = Context(plan, specialize=True)
+            context = Context(plan)
             needed = context.set_shapes([tuple(buffer.shape) for buffer in reads])
             scratch = torch.empty(max(needed, ALIGNMENT), dtype=torch.uint8, device=device)
             sources, targets = ([x.data_ptr() or scratch.data_ptr() for x in side] for side in (reads, writes))

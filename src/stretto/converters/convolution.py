@@ -1,5 +1,6 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -60,10 +61,19 @@ def conv(
 
 
 def _convolved(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
-    if x.dtype == torch.bfloat16 and op.groups > 1 and weight.shape[1] == 1:
-        # TensorRT-RTX 1.4 builds a depthwise one in bfloat16, and then has no kernel for it.
-        return emit(op, *(value.widened() for value in (x, weight, *biases))).to(x.dtype)
-    return emit(op, x, weight, *biases)
+    if x.dtype != torch.bfloat16 or op.groups == 1 or weight.shape[1] != 1:
+        return emit(op, x, weight, *biases)
+    # For a depthwise one in bfloat16, TensorRT-RTX 1.4 has no kernel, and between casts a wrong one.
+    lengths, axes = op.slide(x.tensor, op.extents(x.tensor, weight.tensor)), range(2, x.rank)
+    padded = pad(x, dict(zip(axes, zip(op.before, op.after, strict=True), strict=True))).widened()
+    terms = []
+    for tap in itertools.product(*map(range, weight.shape[2:])):
+        window, factor = padded, weight
+        for axis, index, gap, length, step in zip(axes, tap, op.dilation, lengths, op.stride, strict=True):
+            window, factor = narrow(window, axis, index * gap, length, step), narrow(factor, axis, index, 1)
+        terms.append(window.unsqueeze(2) * factor.reshape(op.groups, -1, *[1] * len(axes)))
+    total = sum(terms[1:], terms[0]).reshape(x.shape[0], weight.shape[0], *lengths)
+    return sum((along(bias, 1, x.rank) for bias in biases), total).to(x.dtype)
 
 
 def _respelled(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value | None:

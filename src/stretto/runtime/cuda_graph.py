@@ -34,7 +34,7 @@ class CudaGraph:
     """What `enqueue` launches on the current stream, recorded and not run."""
 
     def __init__(self, enqueue: Callable[[], object]) -> None:
-        # A context that is captured while a run of it is still queued can spoil that run.
+        # A context must not be enqueued on another stream while a run of it is still queued.
         torch.cuda.current_stream().synchronize()
         with _CAPTURING, torch.cuda.stream(stream := _capture_stream(torch.cuda.current_device())):
             relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

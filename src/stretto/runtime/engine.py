@@ -1,5 +1,6 @@
 """Runs one engine on a GPU: on the caller's stream, from a CUDA graph once a shape comes back."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,23 +31,18 @@ class Replay:
 
 class Engine:
     def __init__(self, step: EngineStep, tensorrt: str, lane: Lane, cuda_graphs: bool, store: Store | None) -> None:
-        self._graph, self._lane, self._store = step.graph, lane, store
+        self._graph, self._lane = step.graph, lane
         # A graph would record which branch was taken, or how often a loop ran.
         self._steady = not step.graph.has_control_flow
         self._cuda_graphs = cuda_graphs and self._steady
         self._dynamic = step.graph.dynamic
-        # Kernels are filed by their own contents inside, so a key need only be likely to be right.
-        ends = [(tensor.dtype.value, tensor.shape) for tensor in (*step.graph.inputs, *step.graph.outputs)]
-        self._kernels_key = f"kernels; {platform(tensorrt, lane.index)}; {len(step.plan) >> 12}; {ends}"
-        self._plan = LoadedPlan(step.plan, tensorrt, store.get(self._kernels_key) if store else None)
-        self._general: Context | None = Context(self._plan, specialize=False)
-        self._keep_kernels()
+        kernels_key = f"kernels; {platform(tensorrt, lane.index)}; {len(step.plan)}; {zlib.crc32(step.plan)}"
+        self._plan = LoadedPlan(step.plan, tensorrt, store.get(kernels_key) if store else None)
+        self._general: Context | None = Context(self._plan)
+        if store and (kernels := self._plan.new_kernels()):
+            store.put(kernels_key, kernels)
         self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
         self._replays = Recurring[Replay](lane, MAX_REPLAYS, patience=int(self._dynamic))
-
-    def _keep_kernels(self) -> None:
-        if self._store and (kernels := self._plan.new_kernels()):
-            self._store.put(self._kernels_key, kernels)
 
     def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
         """Run on inputs of any device and strides. `key` stands for their shapes."""
@@ -68,16 +64,15 @@ class Engine:
 
     def _general_context(self, keep: bool) -> Context:
         """The context for any shape. Unless kept, it is the caller's from now on."""
-        context = self._general or Context(self._plan, specialize=False)
+        context = self._general or Context(self._plan)
         self._general = context if keep else None
         return context
 
     def _capture(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
-        context = Context(self._plan, specialize=True) if self._dynamic else self._general_context(keep=True)
+        context = Context(self._plan) if self._dynamic else self._general_context(keep=True)
         with torch.inference_mode(False):  # The buffers are written in later calls, in any mode.
             buffers = [self._allocate(t, point).copy_(x) for t, x in zip(self._graph.inputs, inputs, strict=True)]
             outputs = self._launch(context, buffers, point)
-        self._keep_kernels()
         if context.capturable(compat.raw_stream(self._lane.index)):
             graph = CudaGraph(lambda: self._enqueue(context, buffers, outputs))
             self._replays.items[key] = Replay(graph, buffers, outputs, context)

@@ -48,9 +48,9 @@ class LoadedPlan:
 class Context:
     """One set of shapes and addresses for a plan. Not for two threads at once."""
 
-    def __init__(self, plan: LoadedPlan, specialize: bool) -> None:
+    def __init__(self, plan: LoadedPlan) -> None:
         self._library = plan.library
-        self._context, self._config = plan.library.new_context(plan.engine, plan.kernels, specialize)
+        self._context, self._config = plan.library.new_context(plan.engine, plan.kernels)
         self._plan = plan
         if self._context is None:
             raise _refusal(self._library, "prepare the engine")

@@ -102,7 +102,7 @@ class Library:
         """Where TensorRT-RTX keeps the kernels that it compiles on the GPU."""
         return engine.create_runtime_config().create_runtime_cache() if self.rtx else None
 
-    def new_context(self, engine: Any, kernels: Any, specialize: bool) -> tuple[Any, Any]:
+    def new_context(self, engine: Any, kernels: Any) -> tuple[Any, Any]:
         """A context whose scratch memory is the caller's, and what must live as long as it."""
         user_managed = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self.rtx:
@@ -110,7 +110,9 @@ class Library:
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(user_managed)
         config.set_runtime_cache(kernels)
-        strategy = self.member("DynamicShapesKernelSpecializationStrategy", "eager" if specialize else "none")
+        # In TensorRT-RTX 1.4 a kernel specialised for one shape is then taken from the cache for another,
+        # with wrong results. Static engines for chosen sizes do the job instead.
+        strategy = self.member("DynamicShapesKernelSpecializationStrategy", "none")
         config.dynamic_shapes_kernel_specialization_strategy = strategy
         return engine.create_execution_context(config), config
 

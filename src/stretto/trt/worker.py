@@ -15,6 +15,7 @@ from typing import Any
 import stretto.trt.emitters  # noqa: F401 (registers them)
 from stretto.errors import BuildError, StrettoError
 from stretto.ir.graph import Graph
+from stretto.trt.fences import fenced
 from stretto.trt.library import Library, load
 from stretto.trt.network import Network
 
@@ -23,7 +24,14 @@ def build(library: Library, builder: Any, graph: Graph) -> Any:
     """The plan, as a buffer. Any logged error is fatal: TensorRT drops some calls and builds on."""
     library.errors.take()
     network = Network(library, builder)
-    network.add_graph(graph)
+    safe = fenced(graph)
+    try:
+        network.add_graph(safe)
+    except BuildError as error:
+        origins = [layer.origin for layer in graph.layers]
+        if error.layer is not None and len(safe.layers) > len(origins):
+            error.layer = origins.index(safe.layers[error.layer].origin)
+        raise
     config = library.new_config(builder)
     if graph.dynamic:
         config.add_optimization_profile(network.profile)
