@@ -156,3 +156,14 @@ def test_views_between_real_and_complex_reach_pytorch():
         return torch.view_as_real(a), torch.fft.fft(torch.view_as_complex(x)), torch.fft.rfft(torch.view_as_real(a))
 
     check(f, (z(3), torch.randn(4, 2)), fallback=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_float32_residual_between_half_products(dtype):
+    first, second = (nn.Linear(16, 16).to(dtype) for _ in range(2))
+
+    class Block(nn.ModuleList):
+        def forward(self, x):
+            return self[1]((self[0](x.to(dtype)).relu() + x.sin()).to(dtype))
+
+    check(Block([first, second]).eval(), torch.randn(2, 16), shapes=["1..3,16"])
