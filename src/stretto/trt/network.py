@@ -11,7 +11,7 @@ from stretto.errors import BuildError
 from stretto.ir import sizes
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Graph, Layer, Op, Tensor
-from stretto.ir.layers import Activation, Binary, Cast, Concat, Constant, Conv, MatMul, Reshape, Slice, Transpose, Unary
+from stretto.ir.layers import Cast, Concat, Constant, Reshape, Slice, Transpose
 from stretto.ir.sizes import Call, Expr, Shape, Size
 from stretto.trt.library import Library
 
@@ -54,31 +54,6 @@ def _rejoined(graph: Graph) -> set[Tensor]:
     return rejoined
 
 
-def _mixed_after_products(graph: Graph) -> set[Tensor]:
-    """Both ends of each float32 stretch that mixes a bfloat16 product with another tensor, and is narrowed again.
-
-    TensorRT-RTX 1.4 gives garbage for `(linear(a).float() + b).bfloat16()`, as if it read `b` as bfloat16.
-    """
-    widenings: dict[Tensor, set[Tensor]] = {}  # For what follows a product elementwise, its casts to float32.
-    mixed: set[Tensor] = set()
-    ends: set[Tensor] = set()
-    for layer in graph.layers:
-        op, result = layer.op, layer.outputs[0]
-        after = [tensor for tensor in layer.inputs if tensor in widenings]
-        if isinstance(op, MatMul | Conv) and result.dtype == DType.BFLOAT16:
-            widenings[result] = set()
-        elif not after or not isinstance(op, Activation | Binary | Cast | Reshape | Unary):
-            continue
-        elif result.dtype == DType.FLOAT32:
-            widenings[result] = set().union(*(widenings[tensor] for tensor in after)) or {result}
-            if any(t in mixed or (t not in widenings and math.prod(t.shape) != 1) for t in layer.inputs):
-                mixed.add(result)
-        elif result.dtype == DType.BFLOAT16:
-            widenings[result] = set()
-            ends |= {after[0], *widenings[after[0]]} if after[0] in mixed else set()
-    return ends
-
-
 class Network:
     """A TensorRT network under construction. `network[tensor]` is TensorRT's twin of a tensor."""
 
@@ -88,8 +63,6 @@ class Network:
         self.profile = builder.create_optimization_profile()
         self.constants: dict[Tensor, Constant] = {}
         self.tensors: dict[Tensor, Any] = {}
-        self._fenced: set[Tensor] = set()
-        """Tensors that TensorRT must not fuse its way through."""
         self._buffers: list[Any] = []  # TensorRT reads weights when it builds, and owns none.
         self._dims: dict[Expr, tuple[Any, int, int, int]] = {}
         self._shapes: dict[Shape, Any] = {}
@@ -175,12 +148,9 @@ class Network:
             pairs = zip(tuple(made.shape), tensor.shape, strict=True)
             if any(got not in (-1, size) and isinstance(size, int) for got, size in pairs):
                 raise BuildError(f"TensorRT infers shape {made.shape}, not {tensor.shape}")
-            if tensor in self._fenced:
-                self.tensors[tensor] = self._recomputed(tensor)
 
     def add_body(self, body: Graph, inputs: list[Any]) -> list[Any]:
         """Write a graph that a layer holds. Each input is TensorRT's tensor or a `Constant`."""
-        self._fenced |= _mixed_after_products(body)
         around = self.tensors, self.constants
         pairs = list(zip(body.inputs, inputs, strict=True))
         self.constants = {tensor: given for tensor, given in pairs if isinstance(given, Constant)}
@@ -205,7 +175,6 @@ class Network:
         return self.trt.add_cast(chosen, self.library.dtype(tensor.dtype)).get_output(0)
 
     def add_graph(self, graph: Graph) -> None:
-        self._fenced |= _mixed_after_products(graph)
         for index, tensor in enumerate(graph.inputs):
             self._add_input(input_name(index), tensor)
         for index, layer in enumerate(graph.layers):
