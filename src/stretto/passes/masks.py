@@ -77,8 +77,10 @@ def compact_masks(graph: AtenGraph) -> AtenGraph:
         factors = [factor for factor in dict.fromkeys(masks.factors(mask)) if not masks.always_true(factor)]
         if len(factors) == 1 and masks.causal(factors[0], q.shape[-2], k.shape[-2]):
             factors, causal = [], True
-        nodes, mask = [], factors.pop() if factors else None
+        nodes: list[Node] = []
+        mask = factors.pop() if factors else None
         for factor in factors:
+            assert mask is not None
             rank = max(factor.rank, mask.rank)
             both = Var(torch.bool, broadcast(*((1,) * (rank - var.rank) + var.shape for var in (factor, mask))))
             nodes.append(Node.call(aten.logical_and.default, factor, mask, result=both, origin=node.origin))
