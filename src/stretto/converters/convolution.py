@@ -135,9 +135,8 @@ def _by_phase(kernel: torch.Tensor, steps: tuple[int, ...], gaps: tuple[int, ...
     """A transposed convolution's kernel as a plain one's, with output channels for each phase of the stride."""
     taps = [-(-((size - 1) * gap + 1) // step) for size, step, gap in zip(kernel.shape[2:], steps, gaps, strict=True)]
     spread = kernel.new_zeros(*kernel.shape[:2], *(count * step for count, step in zip(taps, steps, strict=True)))
-    spread[(..., *(slice(0, (size - 1) * gap + 1, gap) for size, gap in zip(kernel.shape[2:], gaps, strict=True)))] = (
-        kernel
-    )
+    places = [slice(0, (size - 1) * gap + 1, gap) for size, gap in zip(kernel.shape[2:], gaps, strict=True)]
+    spread[(slice(None), slice(None), *places)] = kernel
     split = spread.reshape(groups, -1, kernel.shape[1], *(n for pair in zip(taps, steps, strict=True) for n in pair))
     tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
     return split.flip(*tap_axes).permute(0, 2, *phase_axes, 1, *tap_axes).reshape(-1, split.shape[1], *taps)
