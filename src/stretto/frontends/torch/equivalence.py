@@ -32,8 +32,11 @@ class ShapeCheck:
         def summary(leaf: Any) -> Any:
             return (leaf.dtype, leaf.shape) if isinstance(leaf, Var) else leaf
 
+        # What only training needs, such as a norm's saved mean, has another shape on the meta device.
+        norms = [node for node in graph.nodes if "batch_norm" in str(node.op)]
+        self._unused = {var for node in norms for var in node.outputs[1:]} - set(graph.uses())
         self._nodes = {
-            (node.op, _frozen(map_leaves(summary, (node.args, node.results)))): node
+            (node.op, _frozen(map_leaves(summary, (node.args, self._used(node))))): node
             for node in graph.walk()
             if isinstance(node.op, compat.OpOverload)
             and node.op not in RECURRENT  # Any length but 0 will do, and asking would unroll them.
@@ -41,6 +44,9 @@ class ShapeCheck:
             and not data_dependent_symbols((node.args, node.results))
         }.values()
         self._verdicts: dict[object, bool] = {}
+
+    def _used(self, node: Node) -> list[Any]:
+        return [None if isinstance(result, Var) and result in self._unused else result for result in node.results]
 
     def holds(self, point: Point) -> bool:
         with quietly():
@@ -58,7 +64,7 @@ class ShapeCheck:
                 results = run_op(node.op, map_leaves(concrete, node.args), torch.device("meta"))
                 self._verdicts[key] = all(
                     tuple(got.shape) == sizes.evaluate_shape(want.shape, point)
-                    for got, want in zip(results, node.results, strict=True)
+                    for got, want in zip(results, self._used(node), strict=True)
                     if isinstance(want, Var) and got is not None
                 )
             except Exception:  # The op refuses these sizes, in whatever way it likes.
