@@ -36,15 +36,9 @@ def test_what_only_resembles_a_gelu_is_left_alone():
     assert functions(check(model, (sample(50), sample(50)))) == ["tanh"]
 
 
-@pytest.mark.parametrize(("precision", "expected"), [(None, "gelu_erf"), ("fp16", "gelu_tanh")])
-def test_the_cheaper_gelu_is_only_for_half_types(precision, expected):
-    model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 8)).eval()
-    assert functions(check(model, sample(4, 8), precision=precision, float32=4e-3)) == [expected]
-
-
-def test_the_cheaper_gelu_is_within_float16s_rounding():
-    x = torch.linspace(-10, 10, 100_001, dtype=torch.float64)
-    assert (F.gelu(x) - F.gelu(x, approximate="tanh")).abs().max() < torch.finfo(torch.float16).eps / 2
+def test_an_exact_gelu_stays_exact_in_a_half_type():
+    model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)).eval()
+    assert functions(check(model, sample(4, 8), precision="fp16", float32=4e-3)) == ["gelu_erf"]
 
 
 class Attention(nn.Module):

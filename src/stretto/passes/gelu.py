@@ -1,4 +1,8 @@
-"""GELU as one op, which TensorRT fuses into the matrix product before it."""
+"""GELU as one op, which TensorRT fuses into the matrix product before it.
+
+The erf form never becomes the faster tanh form. They differ by less than float16 rounds, but always
+in the same direction, which makes a trained BERT's error five times as large.
+"""
 
 import math
 from dataclasses import replace
@@ -89,24 +93,3 @@ def recognize_gelu(graph: AtenGraph) -> AtenGraph:
         return [replace(node, op=aten.gelu.default, args=found)] if found else [node]
 
     return graph.rewritten(recognize)
-
-
-def cheapen_gelu(graph: AtenGraph) -> AtenGraph:
-    """linear(gelu(x))    ->    linear(gelu(x, approximate="tanh")), in a half type.
-
-    The two differ by at most 4.8e-4, at |x| = 2.7, where float16 itself rounds by 9.8e-4. That bound is
-    absolute, so it is the one that counts only where the results are summed, in a matrix product.
-    """
-    summed = {node.args[0] for node in graph.nodes if node.op is aten.linear.default}
-    for node in reversed(graph.nodes):
-        if node.op is aten.dropout.default and node.results[0] in summed:
-            summed.add(node.args[0])
-    uses = graph.uses()
-
-    def cheapen(node: Node, renamed: dict[Var, Var]) -> list[Node]:
-        result = node.results[0] if node.op is aten.gelu.default and not node.refusal else None
-        if result and result.dtype in (torch.float16, torch.bfloat16) and result in summed and uses[result] == 1:
-            return [replace(node, args=(node.args[0], "tanh"))]
-        return [node]
-
-    return graph.rewritten(cheapen)

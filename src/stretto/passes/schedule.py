@@ -7,7 +7,7 @@ import torch
 from stretto.aten.graph import AtenGraph, Node
 from stretto.passes.batch_norm import fold_batch_norms
 from stretto.passes.fold import fold_constants
-from stretto.passes.gelu import cheapen_gelu, recognize_gelu
+from stretto.passes.gelu import recognize_gelu
 from stretto.passes.masks import compact_masks
 from stretto.passes.precision import lower_precision
 from stretto.passes.qkv import pack_projections
@@ -19,4 +19,4 @@ def optimize(graph: AtenGraph, half: torch.dtype | None, stays_wide: Callable[[N
     graph = compact_masks(recognize_gelu(graph))
     if half:
         graph = lower_precision(graph, half, stays_wide)
-    return pack_projections(cheapen_gelu(fold_constants(graph)))
+    return pack_projections(fold_constants(graph))
