@@ -1,5 +1,7 @@
 """The benchmark's models, with seeded random weights and inputs."""
 
+import types
+
 import torch
 
 
@@ -12,6 +14,28 @@ class Encoder(torch.nn.Module):
 
     def forward(self, ids, mask):
         return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+
+
+class Decoder(torch.nn.Module):
+    """One step of a language model, from a token and its position to logits. It updates its cache in place."""
+
+    def __init__(self, model, batch, length):
+        super().__init__()
+        self.model, config = model, model.config
+        shape = (batch, config.num_key_value_heads, length, config.head_dim)
+        self.cache = torch.nn.ModuleList(torch.nn.Module() for _ in range(config.num_hidden_layers))
+        for layer in self.cache:
+            layer.register_buffer("keys", torch.randn(shape))
+            layer.register_buffer("values", torch.randn(shape))
+
+    def forward(self, token, position):
+        def update(keys, values, index, *_):
+            layer = self.cache[index]
+            return layer.keys.index_copy_(2, position, keys), layer.values.index_copy_(2, position, values)
+
+        seen = torch.arange(self.cache[0].keys.shape[2], device=token.device) <= position
+        cache = types.SimpleNamespace(update=update)
+        return self.model(token, seen[None, None, None], position[None], cache).logits
 
 
 def with_statistics(model):
@@ -63,7 +87,17 @@ def gpt2(batch, device):
     return Encoder(GPT2Model(GPT2Config(use_cache=False))).to(device), tokens(batch, 512, device)
 
 
-MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2)}
+def llama_decode(batch, device, layers=8):
+    """480 million parameters, and a cache of 256 tokens."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
+    model = Decoder(LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes)), batch, 256)
+    return model.to(device), (torch.randint(32000, (batch, 1)).to(device), torch.tensor([200]).to(device))
+
+
+STATIC = ["resnet50", "mobilenet_v3", "vit", "bert", "gpt2"]
+MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2, llama_decode)}
 
 
 def make(name, batch, dtype=torch.float16, device="cuda"):

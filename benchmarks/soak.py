@@ -8,9 +8,13 @@ that is left to PyTorch. Exits with 1 on a wrong result, or if memory grows in t
 """
 
 import argparse
+import array
 import io
 import json
+import math
+import os
 import random
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -40,12 +44,15 @@ class Block(nn.Module):
 
 
 def memory(gpu):
-    """In MiB. The device's figure also counts TensorRT's own memory, and any other process's."""
+    """This process's own, in MiB. The device's figure also counts what TensorRT and CUDA hold."""
     resident = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    free, total = torch.cuda.mem_get_info() if gpu else (0, 0)
+    used = {os.getpid(): 0}
+    if gpu:
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        used = dict(map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
     return {
         "host": int(resident.split()[1]) / 1024,
-        "device": (total - free) / 2**20,
+        "device": used.get(os.getpid(), math.nan),  # A container may hide which process is which.
         "tensors": torch.cuda.memory_allocated() / 2**20 if gpu else 0,
     }
 
@@ -86,13 +93,13 @@ def main():
                 errors.append(float((result - expected).abs().max() / expected.abs().max()))
         return errors
 
-    rows, errors, began = [], [], time.perf_counter()
+    rows, errors, began = [], array.array("f"), time.perf_counter()
     print(f"{'Calls':>7}{'Seconds':>9}{'Wrong':>7}{'Host MiB':>10}{'Device MiB':>12}{'Tensors MiB':>13}")
     with ThreadPoolExecutor(options.threads) as pool:
         for part in range(ROUNDS):
             calls = range(part * options.calls // ROUNDS, (part + 1) * options.calls // ROUNDS)
             shares = [calls[thread :: options.threads] for thread in range(options.threads)]
-            errors += [error for share in pool.map(work, range(options.threads), shares) for error in share]
+            errors.extend(error for share in pool.map(work, range(options.threads), shares) for error in share)
             wrong = sum(not error < TOLERANCE for error in errors)
             row = {"calls": len(errors), "seconds": time.perf_counter() - began, "wrong": wrong, **memory(gpu)}
             rows.append(row)
@@ -103,7 +110,7 @@ def main():
     if options.json:
         figures = {"rounds": rows, "growth": growth, "largest_error": max(errors), "platform": platform}
         options.json.write_text(json.dumps(figures, indent=2))
-    sys.exit(bool(wrong or max(growth.values()) > FLAT_MIB))
+    sys.exit(bool(wrong or not all(grown <= FLAT_MIB for grown in growth.values())))
 
 
 if __name__ == "__main__":

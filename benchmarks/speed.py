@@ -55,7 +55,7 @@ def summarize(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
+    parser.add_argument("--models", nargs="+", choices=models.MODELS, default=models.STATIC)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--dynamic", nargs="+", choices=["bert", "gpt2"], default=[], help="also with dynamic shapes")
     parser.add_argument("--json", type=Path)

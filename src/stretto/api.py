@@ -8,13 +8,30 @@ import torch
 
 from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
+from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
-from stretto.compiler.pipeline import build_program, trace_model
+from stretto.compiler.pipeline import Compiler, trace_model
 from stretto.compiler.specialize import with_specialized
 from stretto.compiler.weights import Recipe
+from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.source import prepare
+from stretto.runtime.calls import read_calls
+from stretto.trt import library
+
+
+def _check_early(options: Options, calibrates: bool, tune: bool) -> None:
+    """Refuses what cannot work before any time is spent."""
+    gpu, kind = torch.cuda.get_device_capability() if torch.cuda.is_available() else None, options.eight_bits
+    if tune and gpu is None:
+        raise StrettoError("`tune` times the model on a GPU, and there is no usable one. Compile without it.")
+    if calibrates and not kind:
+        raise StrettoError("`calibration` is only for 8 bits. Set `precision` to 'fp8' or 'int8', or leave it out.")
+    if kind and not calibrates:
+        raise StrettoError(f"In {kind}, scales come from sample inputs. Give a few dozen real ones as `calibration`.")
+    if kind and (obstacle := library.load(library.choose(gpu is not None)).obstacle_to(kind, gpu)):
+        raise StrettoError(obstacle)
 
 
 def compile(  # noqa: A001
@@ -26,6 +43,8 @@ def compile(  # noqa: A001
     shapes: Shapes | None = None,
     precision: str | None = None,
     fallback: bool = True,
+    calibration: Any = None,
+    tune: bool = False,
     in_pytorch: Any = (),
     in_fp32: Any = (),
     cuda_graphs: bool = True,
@@ -40,8 +59,11 @@ def compile(  # noqa: A001
         kwargs: Example keyword arguments.
         dynamic_shapes: The sizes that vary, as `torch.export.export` takes them.
         shapes: The same in short, by input name or in order: `{"x": "batch=1..8,3,64..1024/32@640"}`.
-        precision: None keeps the model's dtypes; "fp16" and "bf16" narrow float32 where that is safe.
+        precision: None keeps the model's dtypes; "fp16" and "bf16" narrow float32 where that is safe;
+            "fp8" and "int8" are "fp16" with linear layers in 8 bits.
         fallback: If False, raise rather than leave an op to PyTorch.
+        calibration: For "fp8" and "int8", a few dozen real calls: each a tensor, a tuple of arguments or a dict.
+        tune: If True, time other ways to run the model on this GPU, with the example, and keep the fastest.
         in_pytorch: Ops, such as "aten.softmax", or submodules, such as "encoder.0", to leave to PyTorch.
         in_fp32: Ops or submodules that `precision` must not narrow.
         cuda_graphs: If False, launch every call afresh rather than replay a CUDA graph.
@@ -53,10 +75,21 @@ def compile(  # noqa: A001
         StrettoError: With the cause and what to do about it.
     """
     options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
+    _check_early(options, calibration is not None, tune)
     store = open_cache(cache)
     source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
+    if tune and source.example is None:
+        raise StrettoError(
+            "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
+        )
     captured = with_specialized(trace_model(source), source.symbols, specialize)
-    program = build_program(source.signature, captured, options, store)
+    compiler = Compiler(source.signature, captured, store)
+    if options.eight_bits:
+        compiler.calibrate(options, read_calls(source.signature, calibration))
+    if tune and source.example is not None:
+        program, options = tuning.tune(compiler, options, list(source.example))
+    else:
+        program = compiler.build(options)
     recipe = Recipe.of(source, captured, options)
     return CompiledModule(
         program,

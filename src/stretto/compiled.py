@@ -71,13 +71,13 @@ class CompiledModule(Runner):
             weights: All of the model's weights: a module like the original, its `state_dict()`, or the
                 path of a `.safetensors` or `torch.save` file of that.
         """
-        from stretto.compiler.pipeline import build_program  # noqa: PLC0415 (loading needs no compiler)
+        from stretto.compiler.pipeline import Compiler  # noqa: PLC0415 (loading needs no compiler)
         from stretto.compiler.weights import read_weights  # noqa: PLC0415
 
         recipe, given = self._get_recipe(), read_weights(weights)
         buffers = recipe.buffers(given)
         with self._on_device():
-            program = build_program(self._program.signature, recipe.fill(given), recipe.options, self._store)
+            program = Compiler(self._program.signature, recipe.fill(given), self._store).build(recipe.options)
         fresh = Runner(program, **self._how)
         parts = {name: part for name, part in vars(fresh).items() if name not in {*_MODULES_OWN, "_warned", "_turn"}}
         with self._turn:

@@ -30,7 +30,7 @@ def names():
     for name, cls in kinds().items():
         if issubclass(cls, enum.Enum):
             found[name] = [member.value for member in cls]
-        elif not cls.__module__.startswith(("stretto.aten", "stretto.ir.spelling")):
+        elif not cls.__module__.startswith("stretto.aten"):
             found[name] = [field.name for field in dataclasses.fields(cls) if field.init]
     return found
 

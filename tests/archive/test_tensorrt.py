@@ -92,6 +92,7 @@ def test_classic_has_each_enum_member_that_can_be_asked_for(classic, installed):
 @pytest.mark.oldest
 def test_an_engine_can_be_built_for_turing():
     script = """
+import io
 from stretto.ir import layers
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Graph, Layer, Tensor
@@ -102,7 +103,8 @@ library.capability = lambda: (7, 5)
 builder = rtx.api.Builder(rtx.logger)
 assert rtx.new_config(builder).get_compute_capability(0) == rtx.api.ComputeCapability.SM75
 layer = Layer.of(layers.Unary("exp"), [Tensor(DType.FLOAT32, (4,))], "exp")
-assert worker.build(rtx, builder, Graph(layer.inputs, (layer,), layer.outputs)).nbytes
+worker.build(rtx, builder, Graph(layer.inputs, (layer,), layer.outputs), plan := io.BytesIO())
+assert plan.tell()
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 

@@ -64,10 +64,21 @@ def main():
         samples[result.verdict] += result.samples
     # An entry gets the worst verdict of the samples that were not left out.
     order = ["left out", "whole", "fallback", *reversed(FAILURES)]
-    entries = Counter(max((r.verdict for r in entry), key=order.index, default="not run") for entry in by_entry)
-    print(f"\n{machine}\n{'':20} {'entries':>8} {'samples':>8}")
+
+    def count(chosen):
+        return Counter(max((r.verdict for r in entry), key=order.index, default="not run") for entry in chosen)
+
+    entries = count(by_entry)
+    # What the float32 samples at fixed sizes gave. With one sample of each dtype, that is the headline.
+    float32 = count(
+        [r for r in entry if not r.dynamic and "float32" in (r.dtypes or ["float32"])]
+        or (entry
+        and [Result("", "left out")])
+        for entry in by_entry
+    )
+    print(f"\n{machine}\n{'':20} {'entries':>8} {'samples':>8} {'entries in float32 at fixed sizes':>34}")
     for verdict in [*VERDICTS, *["not run"] * bool(entries["not run"])]:
-        print(f"{verdict:20} {entries[verdict]:8} {samples[verdict]:8}")
+        print(f"{verdict:20} {entries[verdict]:8} {samples[verdict]:8} {float32[verdict]:34}")
     if options.json:
         record = {"machine": machine, "entries": entries, "samples": samples, "results": list(map(asdict, results))}
         options.json.write_text(json.dumps(record, indent=1) + "\n")

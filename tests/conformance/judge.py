@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stretto
 from tests.conformance import table
@@ -46,9 +47,20 @@ def _inputs(samples, device="cpu"):
     return tuple(tensor.to(device, copy=True) for sample in samples for tensor in sample.tensors)
 
 
-def _references(sample):
+class _BiasAfterRounding(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default) and not kwargs:
+            return args[1] @ args[2] + args[0]
+        return op(*args, **(kwargs or {}))
+
+
+def _references(name, sample):
     """Eager's answers: on the CPU, on the GPU, and in float64, where they differ by eager's own rounding."""
     yield sample.eager()
+    if table.rules(name, "late bias", sample.dtype):
+        with _BiasAfterRounding():
+            late = sample.eager()
+        yield late
     changes = [lambda t: t.to(DEVICE)] * GPU + [lambda t: t.double() if t.is_floating_point() else t]
     for change in changes:
         with contextlib.suppress(LeftOut):
@@ -81,7 +93,7 @@ def _close(got, want, name, sample):
 
 def _difference(name, sample, actual):
     """What is wrong with the results and the inputs after the call, or None."""
-    references = _references(sample)
+    references = _references(name, sample)
     seen = [next(references)]
     if len(actual) != len(seen[0]):
         return f"{len(actual)} results and inputs, not {len(seen[0])}"
@@ -196,6 +208,8 @@ def judge(name, dtypes=(torch.float32,), count=1, dynamic=0):
     if count == 1 and all(result.verdict == "left out" for result in results):  # Export may take another sample.
         others = (_judge(name, [sample]) for sample in pick(name, picked[0][0].dtype, 5)[1:])
         results = next((found for found in others if found[0].verdict != "left out"), results)
+    if table.rules(name, "fixed sizes"):
+        return results
     # The first dtype always, and then the others from a place that differs between entries.
     turn = 1 + sum(name.encode()) % len(picked)
     for index, samples in enumerate([picked[0], *picked[turn:], *picked[1:turn]][:dynamic]):

@@ -39,6 +39,8 @@ TABLE = [
          "addmm* addmv addbmm baddbmm bmm mm mv dot vdot matmul __rmatmul__ einsum inner tensordot cov corrcoef "
          "linalg.multi_dot linalg.matrix_power F.linear* F.bilinear F.conv* F.scaled_dot_product_attention "
          "F.multi_head_attention_forward"),
+    Rule("late bias", "TensorRT rounds a product before it adds the bias, and a softmax magnifies that one rounding",
+         "F.multi_head_attention_forward", HALVES),
     Rule("poles", "at a negative whole number it is infinite, where eager gives a large number of rounding error",
          "polygamma.*_n_1 special.polygamma.*"),
     Rule("ties", "PyTorch does not say which of several equal elements the index names",
@@ -46,6 +48,8 @@ TABLE = [
     Rule("fixed operands", "of several writes to one place any may win, so index tensors keep their sizes",
          "scatter index_put index_copy put F.max_unpool*", (torch.int64,)),
     Rule("fixed operands", "TensorRT's convolutions need fixed channels and kernel sizes", "F.conv*"),
+    Rule("fixed sizes", "at other sizes its offsets point past the data, and eager reads what lies there",
+         "_segment_reduce.*"),
 
     Rule("fallback", "TensorRT has no matrix factorisations",
          "cholesky* geqrf lu lu_solve lu_unpack ormqr svd pinverse triangular_solve logdet norm.nuc matrix_exp "
@@ -82,7 +86,7 @@ TABLE = [
          "F.linear_cross_entropy.chunked*", always=False, everywhere=False),
     Rule("fallback", "PyTorch's kernels disagree on how to round the bins of a half type", "histc", HALVES),
     Rule("fallback", "with dynamic sizes, PyTorch's decomposition holds only at some of them",
-         "_chunk_cat _batch_norm_with_update", only_dynamic=True, always=False),
+         "_chunk_cat _batch_norm_with_update cumulative_trapezoid", only_dynamic=True, always=False),
 ]
 # fmt: on
 

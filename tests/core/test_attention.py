@@ -43,6 +43,54 @@ def test_ranks_head_sizes_and_shared_heads(dtype):
     check(model, tuple(sample(2, 4, n, 16, dtype=dtype) for n in (3, 5, 5)), float32=TF32)
 
 
+@pytest.mark.parametrize("size", [8, 24, 64])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_large_scores_are_not_rounded(dtype, size):
+    def model(q, k, v, bias):
+        return (
+            attend(q, k, v),
+            attend(q, k, v, is_causal=True),
+            attend(q[:, :, :1], k, v, bias),
+            attend(q[0], k[0], v[0]),
+        )
+
+    calls = [(*(sample(2, 2, n, size, dtype=dtype) * s for s in (5, 5, 1)), sample(1, n, dtype=dtype)) for n in (70, 1)]
+    check(model, calls[0])
+    check(model, *calls, shapes=[f"2,2,n=1..70,{size}", *[f"2,2,n,{size}"] * 2, "1,n"])
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e4])
+@pytest.mark.parametrize("shapes", [None, ["4,n=2..200,16", "4,m=2..200,16", "4,m,16"]])
+def test_every_comparison_of_positions_as_a_mask(shapes, fill):
+    """TensorRT takes some of these for a causal mask, and skips tiles."""
+
+    def model(q, k, v):
+        query, key = torch.arange(q.shape[1])[:, None], torch.arange(k.shape[1])
+        masks = key > query, query < key, key < query, key > query + 2, ~(key < query + 1)
+        return [((q + i) @ k.mT / 8).masked_fill(mask, fill).softmax(-1) @ v for i, mask in enumerate(masks)]
+
+    calls = [tuple(sample(4, n, 16).half() for n in (rows, 150, 150)) for rows in (130, 150)]
+    check(model, *calls[: 2 if shapes else 1], shapes=shapes)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_repeated_heads_of_a_cache(rows):
+    def model(q, k, v, keep):
+        k, v = (x[:, :, None, :, :].expand(-1, -1, 3, -1, -1).reshape(2, 6, -1, 16) for x in (k, v))
+        return attend(q, k, v, keep), attend(q, k, v, keep.expand(-1, 6, -1, -1) ^ (torch.arange(6) > 2)[:, None, None])
+
+    def call(n):
+        return *(sample(2, *s, 16).half() for s in [(6, rows), (2, n), (2, n)]), sample(2, 1, 1, n, dtype=torch.bool)
+
+    check(model, call(9), call(1), call(40), shapes=[f"2,6,{rows},16", "2,2,n=1..40,16", "2,2,n,16", "2,1,1,n"])
+
+
+def test_the_lowest_float32_in_a_mask_swallows_scores_at_half_precision():
+    q, k, v = (sample(1, 2, 5, 16) for _ in range(3))
+    mask = torch.zeros(5, 5).index_fill(0, torch.tensor(2), torch.finfo(torch.float32).min)
+    check(lambda *given: attend(*given), (q, k, v, mask), precision="fp16", float32=4e-3)
+
+
 def test_multihead_attention_with_padding():
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
 

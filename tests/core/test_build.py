@@ -9,7 +9,10 @@ import threading
 import time
 
 import pytest
+import torch
 
+import stretto
+from stretto.compiler import cuts
 from stretto.compiler.blame import blame
 from stretto.compiler.progress import progress
 from stretto.errors import BuildError, Unsupported
@@ -17,6 +20,7 @@ from stretto.ir import layers
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Graph, Layer, MalformedLayer, Tensor
 from stretto.trt import build, library
+from tests.harness import check, sample
 
 pytestmark = pytest.mark.oldest
 MODULE = library.RTX
@@ -108,3 +112,29 @@ def test_progress_shows_only_on_a_terminal(terminal, monkeypatch):
     with progress() as announce:
         announce("Building [engine] 0")
     assert ("Building [engine] 0" in screen.getvalue()) == terminal
+
+
+def test_a_very_long_engine_is_cut_where_little_crosses(monkeypatch):
+    monkeypatch.setattr(cuts, "MAX_LAYERS", 50)
+    monkeypatch.setattr(cuts, "PIECE", 30)
+
+    def model(x, gain):
+        gain = gain.exp()
+        for _ in range(20):
+            x = x.sin() * gain + x.cos()
+        return x
+
+    fast = check(
+        model, (sample(2, 4), sample(4) / 9), (sample(5, 4), sample(4) / 9), shapes=["1..5,4", "4"], float32=1e-3
+    )
+    assert [len(step.graph.inputs) for step in fast._program.variants[0].engines()] == [2, 2, 2]
+
+
+def test_large_weights_are_copied_by_the_end_of_the_compile():
+    model, x = torch.nn.Linear(64, 64).eval(), sample(2, 64)
+    fast = stretto.compile(model, x)
+    fast.save(before := io.BytesIO())
+    model.weight.data.zero_()
+    fast.save(after := io.BytesIO())
+    layers = [next(stretto.load(file)._program.variants[0].engines()).graph for file in (before, after)]
+    assert layers[0].digest == layers[1].digest

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import stretto
 from stretto.ir import layers
+from stretto.trt.rows import by_rows
 from tests.harness import TF32, check, sample
 
 
@@ -36,38 +38,124 @@ def test_what_only_resembles_a_gelu_is_left_alone():
     assert functions(check(model, (sample(50), sample(50)))) == ["tanh"]
 
 
-def test_an_exact_gelu_stays_exact_in_a_half_type():
-    model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)).eval()
-    assert functions(check(model, sample(4, 8), precision="fp16", float32=4e-3)) == ["gelu_erf"]
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_in_a_half_type_is_off_by_one_rounding_only(approximate):
+    """On every float16 there is. The tanh form in place of the exact one would be 4e-4 off."""
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    x = x[x.isfinite()].reshape(-1, 64)
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.GELU(approximate)).half().eval()
+    nn.init.eye_(model[0].weight)
+    fast = stretto.compile(model, x)
+    assert functions(fast) == ["tanh"]
+    torch.testing.assert_close(fast(x).double(), F.gelu(x.double(), approximate=approximate), rtol=2**-11, atol=2e-5)
 
 
 class Attention(nn.Module):
-    def __init__(self, packed):
+    """Two heads of 16, cut from their projections in one of the ways that models use."""
+
+    def __init__(self, cut="three", mask=None, attend=F.scaled_dot_product_attention):
         super().__init__()
-        self.projections = nn.ModuleList(nn.Linear(32, 96 if packed else 32) for _ in range(1 if packed else 3))
+        self.q, self.k, self.v, self.out = (nn.Linear(32, 32) for _ in range(4))
+        self.all, self.norm = nn.Linear(32, 96), nn.LayerNorm(32)
+        self.cut, self.mask, self.attend = cut, mask, attend
 
-    def forward(self, x, keep=None):
-        parts = [projection(x) for projection in self.projections]
-        parts = parts[0].split(32, -1) if len(parts) == 1 else parts
-        q, k, v = (part.view(*x.shape[:2], 2, 16).transpose(1, 2) for part in parts)
-        position = torch.arange(x.shape[1])
-        mask = position <= position[:, None] if keep is None else (position >= 0)[:, None] & keep[:, None, None]
-        return F.scaled_dot_product_attention(q, k, v, mask.expand(x.shape[0], 1, -1, -1))
+    def heads(self, x):
+        b, n, _ = x.shape
+        if self.cut == "stacked":
+            return self.all(x).reshape(b, n, 3, 2, 16).permute(2, 0, 3, 1, 4).unbind()
+        if self.cut == "interleaved":
+            return self.all(x).view(b, n, 2, 48).transpose(1, 2).chunk(3, -1)
+        if self.cut == "across tokens":
+            return self.all(x).view(b, 2, n, 48).chunk(3, -1)
+        if self.cut == "addmm":
+            parts = torch.addmm(self.all.bias, x.view(-1, 32), self.all.weight.t()).view(b, n, 96).split(32, 2)
+        else:
+            y = x[:, 1:] * 2 if self.cut == "cross" else x
+            parts = self.q(x), self.k(y), self.v(y)
+        return [part.view(b, -1, 2, 16).transpose(1, 2) for part in parts]
+
+    def forward(self, x, keep):
+        q, k, v = self.heads(self.norm(x))
+        position, padding = torch.arange(x.shape[1]), keep[:, None, None]
+        mask = {
+            None: lambda: None,
+            "padding": lambda: ((position >= 0)[:, None] & padding).expand(x.shape[0], 1, -1, -1),
+            "causal": lambda: position <= position[:, None],
+            "both": lambda: (position <= position[:, None]) & padding,
+            "by head": lambda: torch.cat([padding, ~padding], 1),
+            "additive": lambda: (~padding).to(x.dtype) * torch.finfo(x.dtype).min,
+        }[self.mask]()
+        mixed = self.attend(q, k, v, mask).transpose(1, 2).contiguous().flatten(2)
+        return x + F.gelu(self.out(mixed)), k.amax() if self.cut == "cached" else None
 
 
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("shapes", [None, ["1..3,2..9,32"]])
-def test_projections_are_packed_and_a_causal_mask_becomes_the_flag(packed, shapes):
-    calls = [sample(b, n, 32).half() for b, n in [(2, 5), (1, 2), (3, 9)][: 3 if shapes else 1]]
-    fast = check(Attention(packed).half().eval(), *calls, shapes=shapes)
-    assert len(layers_of(fast, layers.CausalAttention)) == 1
-    assert len(layers_of(fast, layers.MatMul)) == len(layers_of(fast, layers.Transpose)) == 1
+def check_attention(model, dynamic):
+    calls = []
+    for b, n in [(3, 70), (1, 2), (4, 200)][: 3 if dynamic else 1]:
+        keep = sample(b, n, dtype=torch.bool)
+        keep[-1, 0], keep[1:2] = False, False  # The first token, and a whole sequence, see no key.
+        calls.append((sample(b, n, 32).half(), keep))
+    return check(model.half().eval(), *calls, shapes=["b=1..4,n=2..200,32", "b,n"] if dynamic else None)
 
 
-def test_a_padding_mask_is_not_expanded():
-    calls = [(sample(b, n, 32), sample(b, n, dtype=torch.bool)) for b, n in [(2, 5), (1, 2), (3, 9)]]
-    fast = check(Attention(False).eval(), *calls, shapes=["b=1..3,n=2..9,32", "b,n"], float32=TF32)
-    assert layers_of(fast, layers.Select)[0].outputs[0].shape[1:3] == (1, 1)
+def joined(fast):
+    return any(layer.inputs[1].shape == (2, 32, 32) for layer in layers_of(fast, layers.MatMul))
+
+
+@pytest.mark.parametrize("cut", ["three", "stacked", "interleaved", "addmm", "cross", "across tokens", "cached"])
+def test_attention_joins_its_projections_however_the_heads_are_cut(cut):
+    assert joined(check_attention(Attention(cut), dynamic=cut != "cached")) == (cut not in ("across tokens", "cached"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mask", ["padding", "causal", "both", "by head"])
+def test_masks_stay_small(mask, dynamic):
+    fast = check_attention(Attention(mask=mask), dynamic)
+    assert joined(fast)
+    assert all(layer.inputs[0].shape[-2] == 1 for layer in layers_of(fast, layers.Unary) if layer.op.function == "log")
+
+
+def added(q, k, v, mask):
+    return (q @ k.transpose(2, 3) * 0.25 + mask).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+
+def filled(q, k, v, mask):
+    return F.dropout(F.softmax((q / 4 @ k.mT).masked_fill(~mask, -math.inf), dim=3), 0.1, False) @ v
+
+
+@pytest.mark.parametrize(("attend", "mask"), [(added, "additive"), (filled, "causal"), (filled, "both")])
+def test_written_out_attention_is_recognised_and_keeps_its_meaning(attend, mask):
+    """Where a row sees no key, one gives the mean of the values, and the other NaN."""
+    assert joined(check_attention(Attention(mask=mask, attend=attend), dynamic=True))
+
+
+def test_tokens_stay_in_one_order_from_block_to_block():
+    class Blocks(nn.ModuleList):
+        def forward(self, x, keep):
+            for block in self:
+                x, _ = block(x, keep)
+            return x
+
+    def transposes(depth):
+        fast = check_attention(Blocks(Attention(mask="padding") for _ in range(depth)), dynamic=False)
+        (engine,) = fast._program.variants[0].engines()
+        moved = [layer for layer in by_rows(engine.graph).layers if isinstance(layer.op, layers.Transpose)]
+        return sum(layer.inputs[0].shape[-1] == 32 for layer in moved)
+
+    assert transposes(1) == transposes(3) > 0
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 1), (2, 1), ((2, 1), (0, 2))])
+def test_a_long_convolution_on_few_pixels_runs_row_by_row(stride, padding):
+    calls = [sample(b, 128, h, w).half() for b, h, w in [(1, 7, 7), (2, 10, 3), (1, 3, 9)]]
+    fast = check(nn.Conv2d(128, 8, 3, stride, padding).half().eval(), *calls, shapes=["1..2,128,3..10,3..9"])
+    assert [layer.inputs[1].shape for layer in layers_of(fast, layers.Conv)] == [(24, 128, 1, 3)]
+
+
+def test_a_large_mean_over_maps_is_a_pool_and_does_not_overflow():
+    x = (sample(8, 128, 28, 28) + 300).half()
+    fast = check(lambda x: (F.adaptive_avg_pool2d(x, 1), (x - 300).mean((-1, -2))), x)
+    assert (len(layers_of(fast, layers.Pool)), layers_of(fast, layers.Reduce)) == (2, [])
 
 
 @pytest.mark.parametrize(("kernel", "padding"), [(7, 3), (5, 2), (6, 2), ((5, 7), (0, 1))])
@@ -82,3 +170,37 @@ def test_windows_that_do_not_overlap_are_a_matrix_product():
     calls = [sample(b, 3, h, w).half() for b, h, w in [(2, 16, 16), (1, 9, 11)]]
     fast = check(model.half().eval(), *calls, shapes=["1..2,3,8..16,8..16"])
     assert (len(layers_of(fast, layers.MatMul)), layers_of(fast, layers.Conv)) == (2, [])
+
+
+class Branches(nn.Module):
+    def __init__(self, groups, stride, other):
+        super().__init__()
+        self.large, self.small = (nn.Conv2d(4, 4, k, stride, k // 2, groups=groups) for k in (3, 1))
+        self.norms, self.other = nn.ModuleList(nn.BatchNorm2d(4) for _ in range(2)), other
+        self.gain, self.shift = nn.Parameter(sample(1)), nn.Parameter(sample(4, 1, 1))
+        for norm in self.norms:
+            for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                nn.init.uniform_(tensor, 0.5, 2)
+
+    def forward(self, x):
+        total = self.small(x) + self.norms[0](self.large(x))
+        total = total if self.large.stride[0] > 1 else 0 + self.norms[1](x) + total
+        total = self.gain * total + self.shift
+        return total + self.other(x) if self.other else total
+
+
+@pytest.mark.parametrize(
+    ("groups", "stride", "other", "count"),
+    [
+        *((groups, stride, None, 1) for groups, stride in [(1, 1), (2, 1), (4, 1), (1, 2)]),
+        (1, 1, nn.Conv2d(4, 4, 5, padding=2), 1),
+        (1, 1, nn.Conv2d(4, 4, 3, padding=2, dilation=2), 2),
+        (1, 1, nn.Conv2d(4, 4, (1, 5), padding=(0, 2)), 2),
+        (1, 1, nn.Conv2d(4, 1, 1), 2),
+        (2, 1, nn.Conv2d(4, 4, 1), 2),
+    ],
+)
+def test_parallel_convolutions_become_one_where_their_windows_agree(groups, stride, other, count):
+    calls = sample(2, 4, 6, 7), sample(2, 4, 9, 4)
+    fast = check(Branches(groups, stride, other).eval(), *calls, shapes=["2,4,4..9,4..9"], float32=TF32 * 2)
+    assert (len(layers_of(fast, layers.Conv)), len(layers_of(fast, layers.Binary))) == (count, count - 1)

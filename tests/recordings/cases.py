@@ -235,14 +235,24 @@ def _networks():
         )
         case("", layers.MatMul(), some(2, 3, 8), some(1, 8, 4, seed=2), tolerance=tolerance)
         case("transposed", layers.MatMul(True), some(3, 8), weights=[some(4, 8)], tolerance=tolerance)
-        q, k, v = some(1, 2, 3, 16), some(1, 2, 5, 16, seed=2), some(1, 2, 5, 16, seed=3)
-        case("", layers.CausalAttention(), q, k, v, tolerance=tolerance)
-        case("grouped", layers.CausalAttention(), q, k[:, :1], v[:, :1], tolerance=tolerance)
-        case("of more queries than keys", layers.CausalAttention(), k, q, -q, tolerance=tolerance)
         image, kernel, bias = some(1, 4, 5, 5), some(4, 2, 2, 3, seed=2), some(4, seed=3)
         conv = layers.Conv((2, 1), (1, 0), (0, 2), (1, 2), 2)
         case("", conv, image, weights=[kernel, bias], tolerance=tolerance)
         case("of computed weights", conv, image, kernel, bias, tolerance=tolerance)
+    case("", layers.HideLater(3, 5), noise(2, 3, 5))
+    case("of more queries than keys", layers.HideLater(5, 3), noise(5, 3))
+    for dtype in (F16, BF16):
+        case(
+            "",
+            layers.WideMatMul(),
+            noise(24, 32, dtype=dtype),
+            noise(16, 32, dtype=dtype, seed=2),
+            tolerance=ROUNDING[dtype] * 2,
+        )
+    # Steps of 1/64 meet int8's ties and its ends; FP8 saturates at 1.75.
+    for kind, scale, dtype in [("int8", 1 / 64, F16), ("int8", 1 / 128, F32), ("fp8", 1 / 256, F16)]:
+        rows, weight = noise(24, 32, dtype=dtype), noise(16, 32, dtype=dtype, seed=2)
+        case(kind, layers.QuantizedMatMul(kind, scale, scale), rows, weights=[weight], tolerance=4e-3)
     case("of nothing", layers.MatMul(), noise(2, 0), noise(0, 3))
     case(
         "far from zero",

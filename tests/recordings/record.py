@@ -33,12 +33,13 @@ def key(name, index):
 def run(graph, inputs):
     """Build an engine and launch it once, with none of the runtime in between."""
     module = library.choose(gpu=True)
-    context = Context(LoadedPlan(build.build(graph, module), module))
+    context = Context(plan := LoadedPlan(build.build(graph, module), module))
     inputs = [x.contiguous().cuda() for x in inputs]
     outputs = [
         torch.empty(evaluate_shape(t.shape, POINT), dtype=getattr(torch, t.dtype), device="cuda") for t in graph.outputs
     ]
-    size = context.set_shapes([tuple(x.shape) for x in inputs]) + ALIGNMENT
+    context.set_shapes([tuple(x.shape) for x in inputs])
+    size = plan.scratch_bytes + ALIGNMENT
     scratch = torch.empty(size, dtype=torch.uint8, device="cuda")
     reads, writes = ([x.data_ptr() or scratch.data_ptr() for x in side] for side in (inputs, outputs))
     context.launch(reads, writes, (scratch.data_ptr(), size), torch.cuda.current_stream().cuda_stream)

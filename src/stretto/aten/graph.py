@@ -131,6 +131,10 @@ class AtenGraph:
             free |= symbols_in(node.results) - bound
         return free
 
+    def makers(self) -> dict[Var, Node]:
+        """The node that makes each tensor, unless it must be left to PyTorch as it is."""
+        return {var: node for node in self.nodes if not node.refusal for var in node.outputs}
+
     def uses(self) -> Counter[Var]:
         """How often each tensor is read or returned."""
         read = leaves([self.outputs, list(self.writes.values()), [node.args for node in self.nodes]])

@@ -12,7 +12,7 @@ from torch.export import Dim
 from stretto.backend.fused import SPELLED_OUT
 from stretto.backend.graph import DynamoGraph, Values, evaluate, expression
 from stretto.compiler.options import Options, names_of, selects
-from stretto.compiler.pipeline import build_program, trace_model
+from stretto.compiler.pipeline import Compiler, trace_model
 from stretto.frontends.torch.source import prepare
 from stretto.runtime.program import Program
 from stretto.runtime.runner import Runner
@@ -141,4 +141,4 @@ def compile_range(
         return tuple(name for name in names_of(settings[option]) if any(selects([name], node) for node in nodes))
 
     options = Options(settings["precision"], settings["fallback"], present("in_pytorch"), present("in_fp32"))
-    return build_program(source.signature, captured, options, store), source.device
+    return Compiler(source.signature, captured, store).build(options), source.device

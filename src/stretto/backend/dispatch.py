@@ -104,7 +104,8 @@ class Dispatcher:
             raise StrettoError(f"`options` has {unknown}, but Stretto's are {list(DEFAULTS)}. Use those.")
         if not isinstance(self._settings["specialize"], bool):
             raise StrettoError("Under `torch.compile`, sizes have no names. Set `specialize` to True or False.")
-        Options(self._settings["precision"])
+        if kind := Options(self._settings["precision"]).eight_bits:
+            raise StrettoError(f"`torch.compile` has no sample inputs to calibrate {kind} with. Use `stretto.compile`.")
 
     def _watch_weights(self, args: Sequence[Any]) -> None:
         steady = (index for index in self._graph.weights if self._changes[index] < CHANGES_TO_BECOME_INPUT)

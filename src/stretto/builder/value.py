@@ -40,6 +40,8 @@ class Builder:
         self.origin: str = outer.origin if outer else ""
         self.numbers: dict[Symbol, Value] = dict(outer.numbers) if outer else {}
         """For each number that the model reads out of a tensor, that tensor at rank 0."""
+        self.borrowed: list[layers.Constant] = outer.borrowed if outer else []
+        """Constants that may lie in the model's own memory. Copying them before the build would add to its peak."""
         self._outer = outer
         self._made: dict[Any, Layer] = {}
 
@@ -50,6 +52,9 @@ class Builder:
             yield
         finally:
             _BUILDER.reset(token)
+
+    def has(self, op: Op, inputs: tuple[Tensor, ...]) -> bool:
+        return (op, inputs) in self._made
 
     def add(self, op: Op, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self._outer and isinstance(op, layers.Constant):  # A value keeps its layer, and may outlive a body.
@@ -100,10 +105,15 @@ class Value:
     def tensor(self) -> Tensor:
         if self._tensor is None:
             assert self.data is not None
-            # Always a copy: the user may go on to change the model's weights.
-            own = torch.empty(self.data.shape, dtype=self.dtype, device="cpu").copy_(self.data)
-            data = own.reshape(-1).view(torch.uint8).numpy()
-            self._tensor = emit(layers.Constant(carried(self.dtype), tuple(own.shape), data)).tensor
+            held = self.data.detach()
+            plain = held.is_cpu and held.dtype == self.dtype and held.is_contiguous() and not held.is_neg()
+            if not (borrows := plain and held.nbytes > _SHARED_CONSTANT_BYTES):
+                held = torch.empty(held.shape, dtype=self.dtype, device="cpu").copy_(held)
+            constant = layers.Constant(
+                carried(self.dtype), tuple(held.shape), held.reshape(-1).view(torch.uint8).numpy()
+            )
+            active_builder().borrowed += [constant] * borrows
+            self._tensor = emit(constant).tensor
         return self._tensor
 
     @property

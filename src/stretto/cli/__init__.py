@@ -54,7 +54,11 @@ def compile_(
         Option("--shape", "--shapes", "-s", metavar="[INPUT=]SIZES", help="For each input, as in x=1..8,3,224,224."),
     ] = None,
     examples: Inputs = None,
-    precision: Annotated[str | None, Option("--precision", "-p", help="Such as fp16 or bf16.")] = None,
+    precision: Annotated[str | None, Option("--precision", "-p", help="fp16, bf16, fp8 or int8.")] = None,
+    calibration: Annotated[
+        list[str] | None, Option(metavar="FILE", help="For fp8 and int8, the inputs of one real call. Give many.")
+    ] = None,
+    tune: Annotated[bool, Option(help="Time other ways to run it on this GPU, and keep the fastest.")] = False,
     fallback: Annotated[bool, Option(help="Let PyTorch run the ops that TensorRT cannot.")] = True,
     in_pytorch: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule for PyTorch.")] = None,
     in_fp32: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule not to narrow.")] = None,
@@ -70,7 +74,13 @@ def compile_(
     with reporting(as_json, imports) as out:
         from stretto.cli.commands import compile_model
 
-        options = {"precision": precision, "fallback": fallback, "cache": cache}
+        options = {
+            "precision": precision,
+            "calibration": calibration,
+            "tune": tune,
+            "fallback": fallback,
+            "cache": cache,
+        }
         names = {"in_pytorch": in_pytorch or [], "in_fp32": in_fp32 or [], "specialize": specialize or []}
         compile_model(out, model, output, shapes or [], examples or [], portable, options | names)
 

@@ -36,7 +36,7 @@ def compile_model(
     options: dict[str, Any],
 ) -> None:
     if output:
-        check_writable(output, spec, *example_files)
+        check_writable(output, spec, *example_files, *options["calibration"] or ())
     with out.working(f"Loading {spec}"):
         model = models.load(spec)
     output = output or check_writable(Path(f"{model.stem}.stretto"), spec)
@@ -53,6 +53,7 @@ def compile_model(
         options[name] = [part for word in options[name] for part in word.split(",")]
     options["precision"] = options["precision"] and options["precision"].strip().lower()
     options["specialize"] = list(map(models.parse_sizes, options["specialize"])) or True
+    options["calibration"] = options["calibration"] and [arrays.read([file]) for file in options["calibration"]]
     fast = stretto.compile(model.source, args, kwargs, shapes=shapes, **options)
     fast._notes["source"] = model.spec
     with out.working(f"Saving {output}"):

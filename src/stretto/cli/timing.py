@@ -18,6 +18,7 @@ from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
 from stretto.ir import sizes
 from stretto.ir.sizes import Point, evaluate_shape
+from stretto.runtime.calls import copied
 from stretto.runtime.executor import EngineCall, Executor
 from stretto.runtime.ports import as_call
 from stretto.runtime.program import EngineStep
@@ -61,7 +62,7 @@ def bench_model(
     rows = []
     quiet = not out.stderr.is_terminal
     for label, leaves in track(calls.items(), "Timing", console=out.stderr, transient=True, disable=quiet):
-        args, kwargs = as_call(signature, samples.copied(leaves, fast._device))
+        args, kwargs = as_call(signature, copied(leaves, fast._device))
         row = {"label": label, "inputs": samples.describe_call(signature, leaves)}
         with torch.no_grad():
             times = _latency(partial(fast, *args, **kwargs), count)
@@ -96,8 +97,8 @@ def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[st
                 buffer.copy_(tensor)
             plan = LoadedPlan(step.plan, program.tensorrt)
             context = Context(plan)
-            needed = context.set_shapes([tuple(buffer.shape) for buffer in reads])
-            scratch = torch.empty(max(needed, ALIGNMENT), dtype=torch.uint8, device=device)
+            context.set_shapes([tuple(buffer.shape) for buffer in reads])
+            scratch = torch.empty(max(plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=device)
             sources, targets = ([x.data_ptr() or scratch.data_ptr() for x in side] for side in (reads, writes))
             buffers = sources, targets, (scratch.data_ptr(), scratch.numel())
             times = layer_times(plan, context, buffers, torch.cuda.current_stream(device).cuda_stream, PROFILE_RUNS)
@@ -107,5 +108,5 @@ def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[st
 
         return call
 
-    Executor(variant, fast._state, device, start)(samples.copied(leaves, device), point, None)
+    Executor(variant, fast._state, device, start)(copied(leaves, device), point, None)
     return found

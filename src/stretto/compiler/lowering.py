@@ -20,6 +20,7 @@ from stretto.converters.registry import CONVERTERS, NAMED, aten
 from stretto.errors import StrettoError, Unsupported, summarize
 from stretto.ir import sizes
 from stretto.ir.graph import Layer, Tensor
+from stretto.ir.layers import Constant
 from stretto.passes.fold import fold_constants
 
 _READS = (aten.item.default, aten._local_scalar_dense.default)
@@ -33,6 +34,8 @@ class Lowered:
     """The results of converted nodes, and constants that the model returns."""
     received: dict[Tensor, Var]
     """Tensors that layers read from an input, a buffer or a node left to PyTorch."""
+    borrowed: list[Constant]
+    """Constants that must `own` their data once the engines are built."""
 
 
 class _Lowering:
@@ -244,4 +247,4 @@ def lower(graph: AtenGraph, decompose: Decomposer) -> Lowered:
             if isinstance(var, Var) and var.data is not None and var.dtype in CARRIED:
                 computed[var] = lowering.value(var).tensor
         steps += new_layers()
-    return Lowered(_without_idle_reads(steps, graph, reads), computed, lowering.received)
+    return Lowered(_without_idle_reads(steps, graph, reads), computed, lowering.received, builder.borrowed)

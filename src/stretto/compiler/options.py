@@ -9,8 +9,10 @@ import torch
 from stretto import compat
 from stretto.aten.graph import AtenGraph, Node
 from stretto.errors import StrettoError
+from stretto.ir.layers import LARGEST, EightBits
 
-HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float16, "int8": torch.float16}
+"""What float32 is narrowed to at each precision."""
 
 
 def names_of(selection: Any, model: Any = None) -> tuple[str, ...]:
@@ -50,12 +52,18 @@ class Options:
     fallback: bool = True
     in_pytorch: tuple[str, ...] = ()
     in_fp32: tuple[str, ...] = ()
+    flipped: tuple[str, ...] = ()
+    """The rewrites on which tuning went against the default."""
 
     def __post_init__(self) -> None:
         if self.precision is not None and (not isinstance(self.precision, str) or self.precision not in HALF_TYPES):
             raise StrettoError(
                 f"`precision` is {self.precision!r}. Use one of {list(HALF_TYPES)}, or None to keep the model's dtypes."
             )
+
+    @property
+    def eight_bits(self) -> EightBits | None:
+        return next((kind for kind in LARGEST if kind == self.precision), None)
 
     def check_names(self, graphs: Iterable[AtenGraph]) -> None:
         nodes = [node for graph in graphs for node in graph.walk()]

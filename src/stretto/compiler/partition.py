@@ -3,17 +3,18 @@
 Every step runs at the earliest stage that it can. Stage `n` is engine `n`, then the PyTorch ops
 that need it; ops that need no engine come first, at stage -1. So there is one engine more than the
 longest chain of engine, PyTorch, engine. Layers that read no tensor from outside, such as constants,
-belong to no stage: each engine that needs them has its own.
+belong to no stage: each engine that needs them has its own. A very long engine is cut into several.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stretto.aten.graph import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.compiler.cuts import places_to_cut
 from stretto.compiler.lowering import Lowered
 from stretto.ir import sizes
 from stretto.ir.dtypes import DType
@@ -27,8 +28,10 @@ _COPYING = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.re
 
 
 class _Partition:
-    def __init__(self, graph: AtenGraph, lowered: Lowered) -> None:
+    def __init__(self, graph: AtenGraph, lowered: Lowered, cuts: Container[Layer] = ()) -> None:
+        """Each of `cuts` begins a new engine."""
         self.graph, self.lowered = graph, lowered
+        self.first_stage = 0
         self.layers = [step for step in lowered.steps if isinstance(step, Layer)]
         self.stage: dict[Any, int] = {}
         """For a layer's output, its engine. For a node's result or symbol, the stage that makes it."""
@@ -40,6 +43,8 @@ class _Partition:
         self.exports: defaultdict[int, dict[Any, Tensor]] = defaultdict(dict)
         """For each engine, the tensor that it puts in the slot of each key."""
         for step in lowered.steps:
+            if step in cuts:
+                self.first_stage = max(self.stage.values()) + 1
             self._place_layer(step) if isinstance(step, Layer) else self._place_node(step)
 
     def _earliest_engine(self, tensor: Tensor) -> int:
@@ -51,7 +56,7 @@ class _Partition:
 
     def _place_layer(self, layer: Layer) -> None:
         after_sizes = (stage + 1 for stage in self._after(list(layer.sizes())))
-        stage = max((0, *map(self._earliest_engine, layer.inputs), *after_sizes))
+        stage = max((self.first_stage, *map(self._earliest_engine, layer.inputs), *after_sizes))
         self.stage |= dict.fromkeys(layer.outputs, stage)
         if self.floating.issuperset(layer.inputs):
             self.floating.update(layer.outputs)
@@ -149,6 +154,12 @@ def partition(
 ) -> Variant:
     """The steps of a variant, with no plans yet. `block` compiles a body that the host must run."""
     cut = _Partition(graph, lowered)
+    engines: defaultdict[int, list[Layer]] = defaultdict(list)
+    for layer in cut.layers:
+        if layer.outputs[0] not in cut.floating:
+            engines[cut.stage[layer.outputs[0]]].append(layer)
+    if cuts := {layer for layers in engines.values() for layer in places_to_cut(layers)}:
+        cut = _Partition(graph, lowered, cuts)
     in_pytorch = {stage: [cut.host_step(node, block) for node in nodes] for stage, nodes in cut.nodes.items()}
     outputs = tuple(map(cut.result, graph.outputs))
     writes = {cut.slot(target): cut.result(value) for target, value in graph.writes.items()}

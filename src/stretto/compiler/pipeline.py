@@ -1,29 +1,37 @@
 """The stages of a compile, in order."""
 
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 
+from stretto.aten.fused import Fused
 from stretto.aten.graph import AtenGraph, Node
 from stretto.compiler.blame import blame
+from stretto.compiler.calibration import Calibration, calibrate
 from stretto.compiler.decompose import Decomposer
 from stretto.compiler.lowering import lower
 from stretto.compiler.options import HALF_TYPES, Options, selects
 from stretto.compiler.partition import partition
 from stretto.compiler.progress import Announce, progress
+from stretto.compiler.quantization import quantized, summary
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Capture, Path, capture
 from stretto.frontends.torch.source import Source
 from stretto.frontends.torch.trace import without_autocast
+from stretto.ir.graph import Graph
+from stretto.ir.layers import Constant
 from stretto.passes.data_dependent import index_by_tensor, postpone_selections
-from stretto.passes.schedule import optimize
+from stretto.passes.schedule import fuse, optimize
 from stretto.runtime.program import EngineStep, Program, Step, Variant
 from stretto.runtime.report import EngineReport, Fallback, Report
 from stretto.runtime.signature import Signature
 from stretto.runtime.store import Store, plan_for
 from stretto.runtime.tree import LEAF
+from stretto.spelling import spelled
 from stretto.trt import build, library
 
 MAX_BUILD_FAILURES = 8
@@ -31,12 +39,17 @@ MAX_BUILD_FAILURES = 8
 
 
 class _Compilation:
-    def __init__(self, options: Options, tensorrt: str, store: Store | None, announce: Announce) -> None:
-        self.options, self.announce = options, announce
-        self.build = partial(plan_for, tensorrt=tensorrt, store=store)
+    def __init__(
+        self, options: Options, build: Callable[[Graph], bytes], calibration: Calibration | None, announce: Announce
+    ) -> None:
+        self.options, self.build, self.calibration, self.announce = options, build, calibration, announce
         self.decompose = Decomposer()
         self.engines: list[EngineReport] = []
         self.fallbacks: list[Fallback] = []
+        self.borrowed: list[Constant] = []
+        self.rewrites: dict[str, bool] = {}
+        self.products: list[tuple[str, bool]] = []
+        """Where each product that could run in 8 bits is, and whether it does."""
 
     def variant(self, path: Path, alone: bool) -> Variant:
         self.announce("Converting ops")
@@ -55,14 +68,21 @@ class _Compilation:
         def block(body: AtenGraph) -> Variant:
             return self._compile(Path(replace(body, checks=graph.checks), LEAF, True), "in a branch or loop")
 
+        plain = False
         for _ in range(MAX_BUILD_FAILURES):
-            lowered = lower(graph, self.decompose)
+            with spelled(self.options.flipped, plain) as spelling:
+                lowered = lower(fuse(graph), self.decompose)
+            self.rewrites |= spelling.met
+            if any(isinstance(step, Node) and isinstance(step.op, Fused) for step in lowered.steps):
+                plain = True
+                continue
             fallbacks = [
                 Fallback(str(n.op), n.refusal or "", n.origin.source) for n in lowered.steps if isinstance(n, Node)
             ]
             if fallbacks and not self.options.fallback:
                 raise _no_fallback_allowed(fallbacks)
             variant = partition(graph, lowered, path.condition, path.tree, block)
+            variant, products = self._quantized(variant, graph)
             engines: list[EngineReport] = []
             steps: list[Step] = []
             try:
@@ -70,12 +90,32 @@ class _Compilation:
                     steps.append(self._build(step, when, engines) if isinstance(step, EngineStep) else step)
             except BuildError as error:
                 assert isinstance(step, EngineStep)
-                graph, failure = self._without_culprit(graph, step, error), error
+                failure = error
+                if any(spelling.met.values()):  # A rewrite for speed must never cost a fallback.
+                    plain = True
+                else:
+                    graph = self._without_culprit(graph, step, error)
                 continue
+            self.borrowed += lowered.borrowed
             self.engines += engines
             self.fallbacks += fallbacks
+            self.products += products
             return replace(variant, steps=tuple(steps))
         raise BuildError(f"TensorRT keeps failing to build this model: {failure}. Try another release of it.")
+
+    def _quantized(self, variant: Variant, graph: AtenGraph) -> tuple[Variant, list[tuple[str, bool]]]:
+        kind, calibration = self.options.eight_bits, self.calibration
+        if kind is None or calibration is None:
+            return variant, []
+        self.announce(f"Choosing the layers for {kind}")
+        modules = {node.origin.name: node.origin.module for node in graph.nodes}
+        steps, products = list(variant.steps), []
+        for index, step in enumerate(steps):
+            if isinstance(step, EngineStep):
+                layers, chosen = quantized(step.graph, kind, calibration)
+                steps[index] = replace(step, graph=layers)
+                products += [(modules.get(layer.origin) or layer.origin, done) for layer, done in chosen.items()]
+        return replace(variant, steps=tuple(steps)), products
 
     def _build(self, step: EngineStep, condition: str, reports: list[EngineReport]) -> EngineStep:
         layers = step.graph.layers
@@ -115,15 +155,53 @@ def trace_model(source: Source) -> Capture:
         return capture(source)
 
 
-def build_program(signature: Signature, captured: Capture, options: Options, store: Store | None) -> Program:
-    """The second half, which needs only the graphs."""
-    options.check_names(path.graph for path in captured.paths)
-    tensorrt = library.choose(torch.cuda.is_available())
-    release = library.load(tensorrt).name
-    with progress() as announce, torch.no_grad(), without_autocast():
-        compilation = _Compilation(options, tensorrt, store, announce)
-        variants = tuple(compilation.variant(path, len(captured.paths) == 1) for path in captured.paths)
-    inputs = [str(spec) for spec in signature.inputs]
-    report = Report(compilation.engines, compilation.fallbacks, inputs, options.precision, release)
-    state = {var.name: value for path in captured.paths for var, value in path.graph.state.items()}
-    return Program(signature, variants, tuple(captured.refusals), state, tensorrt, report)
+class Compiler:
+    """The second half, which needs only the graphs. It may build them several times, with different options."""
+
+    def __init__(self, signature: Signature, captured: Capture, store: Store | None) -> None:
+        self.signature, self.captured, self.store = signature, captured, store
+        self.rewrites: dict[str, bool] = {}
+        """Those that the last build had a place for, and whether it made them."""
+        self._tensorrt = library.choose(torch.cuda.is_available())
+        self._calibration: Calibration | None = None
+
+    def calibrate(self, options: Options, calls: Iterable[list[Any]]) -> None:
+        with progress() as announce:
+            program, _ = self._program(options, lambda graph: b"", announce)
+            announce("Calibrating")
+            with torch.no_grad(), without_autocast():
+                device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+                self._calibration = calibrate(program, calls, device)
+
+    def build(self, options: Options, quiet: bool = False) -> Program:
+        if options.eight_bits and self._calibration is None:
+            raise StrettoError(
+                f"In {options.precision}, scales come from sample inputs, and there are none for these weights. "
+                "Call `stretto.compile` on the model, with a few dozen real inputs as `calibration`."
+            )
+        with progress(quiet) as announce:
+            program, compilation = self._program(
+                options, partial(plan_for, tensorrt=self._tensorrt, store=self.store), announce
+            )
+        while compilation.borrowed:
+            compilation.borrowed.pop().own()
+        self.rewrites = compilation.rewrites
+        if not options.eight_bits:
+            return program
+        notes = (summary(options.eight_bits, compilation.products),)
+        return replace(program, report=replace(program.report, notes=notes))
+
+    def _program(
+        self, options: Options, build: Callable[[Graph], bytes], announce: Announce
+    ) -> tuple[Program, _Compilation]:
+        paths = self.captured.paths
+        options.check_names(path.graph for path in paths)
+        with torch.no_grad(), without_autocast():
+            compilation = _Compilation(options, build, self._calibration, announce)
+            variants = tuple(compilation.variant(path, len(paths) == 1) for path in paths)
+        inputs, release = [str(spec) for spec in self.signature.inputs], library.load(self._tensorrt).name
+        report = Report(compilation.engines, compilation.fallbacks, inputs, options.precision, release)
+        state = {var.name: value for path in paths for var, value in path.graph.state.items()}
+        return Program(
+            self.signature, variants, tuple(self.captured.refusals), state, self._tensorrt, report
+        ), compilation

@@ -11,10 +11,10 @@ Announce = Callable[[str], None]
 
 
 @contextmanager
-def progress() -> Iterator[Announce]:
+def progress(quiet: bool = False) -> Iterator[Announce]:
     console = Console(file=sys.stderr)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    if not console.is_terminal:
+    if quiet or not console.is_terminal:
         yield lambda stage: None
         return
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:

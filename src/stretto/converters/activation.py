@@ -4,12 +4,23 @@ import math
 
 import torch
 
-from stretto.builder.elementwise import activation, expm1, log1p, maximum, minimum, reduce, unary, where
+from stretto.builder.elementwise import activation, expm1, log1p, maximum, minimum, polynomial, reduce, unary, where
 from stretto.builder.layout import along, full, narrow
-from stretto.builder.value import Value, as_value, emit, equal
+from stretto.builder.value import HALVES, Value, as_value, emit, equal
 from stretto.converters.registry import aten, converts, prims
 from stretto.errors import Unsupported
 from stretto.ir import layers
+from stretto.spelling import prefers
+
+_GELU_ARGUMENT = {
+    "tanh": [math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)],
+    "none": [0.797828137, 0.0364687858, -1.24857928e-4, -3.05817847e-5, 1.11912921e-6],
+}
+"""The tanh's argument over x, in powers of x². The exact GELU's is a minimax fit, which is within 4e-6 of it.
+
+The usual tanh form will not do for it. That is up to 5e-4 off, always in the same direction, which makes a
+trained BERT's error five times as large.
+"""
 
 
 @converts(aten.relu.default)
@@ -104,7 +115,9 @@ def silu(x: Value) -> Value:
 
 @converts(aten.hardsigmoid.default)
 def hardsigmoid(x: Value) -> Value:
-    return activation("hard_sigmoid", x.widened(), 1 / 6, 0.5)  # In a half type it would drop a NaN.
+    # In a half type it would drop a NaN. Without the axes of a 1x1 map, it joins the product before it.
+    flat = x.reshape(*x.shape[:2]) if x.shape[2:] == (1, 1) else x
+    return activation("hard_sigmoid", flat.widened(), 1 / 6, 0.5).to(x.dtype).reshape(*x.shape)
 
 
 @converts(aten.hardswish.default)
@@ -114,7 +127,10 @@ def hardswish(x: Value) -> Value:
 
 @converts(aten.gelu.default)
 def gelu(x: Value, approximate: str) -> Value:
-    return activation("gelu_tanh" if approximate == "tanh" else "gelu_erf", x)
+    if x.dtype not in HALVES or not prefers("GELU as a polynomial and a tanh"):
+        return activation("gelu_tanh" if approximate == "tanh" else "gelu_erf", x)
+    x = x.widened()
+    return x * (tanh(x * polynomial(x * x, _GELU_ARGUMENT[approximate])) * 0.5 + 0.5)
 
 
 @converts(aten.softmax.int, aten._softmax.default)

@@ -15,7 +15,7 @@ def _results(
     out: tuple[Var, ...],
 ) -> Results:  # fmt: skip
     """Only the backward pass reads the results after the first."""
-    return [attention(q, k, v, mask, dropout_p, causal, scale, out=out[0]), *[None] * (len(out) - 1)]
+    return [attention(q, k, v, mask, dropout_p, causal, scale), *[None] * (len(out) - 1)]
 
 
 @converts(aten._scaled_dot_product_flash_attention.default)

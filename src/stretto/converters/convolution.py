@@ -1,7 +1,8 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -10,13 +11,15 @@ from stretto.builder.layout import along, gather, narrow, pad
 from stretto.builder.value import HALVES, Value, emit
 from stretto.converters.matmul import product
 from stretto.converters.registry import aten, converts
-from stretto.ir import layers
+from stretto.ir import layers, sizes
 from stretto.ir.sizes import Shape, Size
+from stretto.spelling import prefers
 
 Sizes = Sequence[Size] | int
 
 _THIN = 4
 """With this few input channels, as an image has, TensorRT's own kernels are slow."""
+_FEW_PIXELS, _LONG_SUM = 1024, 1024
 
 
 def per_axis(given: Sizes, count: int) -> tuple[int, ...]:
@@ -63,17 +66,8 @@ def conv(
 def _convolved(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
     if x.dtype != torch.bfloat16 or op.groups == 1 or weight.shape[1] != 1:
         return emit(op, x, weight, *biases)
-    # For a depthwise one in bfloat16, TensorRT-RTX 1.4 has no kernel, and between casts a wrong one.
-    lengths, axes = op.slide(x.tensor, op.extents(x.tensor, weight.tensor)), range(2, x.rank)
-    padded = pad(x, dict(zip(axes, zip(op.before, op.after, strict=True), strict=True))).widened()
-    terms = []
-    for tap in itertools.product(*map(range, weight.shape[2:])):
-        window, factor = padded, weight
-        for axis, index, gap, length, step in zip(axes, tap, op.dilation, lengths, op.stride, strict=True):
-            window, factor = narrow(window, axis, index * gap, length, step), narrow(factor, axis, index, 1)
-        terms.append(window.unsqueeze(2) * factor.reshape(op.groups, -1, *[1] * len(axes)))
-    total = sum(terms[1:], terms[0]).reshape(x.shape[0], weight.shape[0], *lengths)
-    return sum((along(bias, 1, x.rank) for bias in biases), total).to(x.dtype)
+    # TensorRT-RTX 1.4 has no kernel for a depthwise one in bfloat16.
+    return emit(op, *(operand.widened() for operand in (x, weight, *biases))).to(x.dtype)
 
 
 def _respelled(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value | None:
@@ -82,14 +76,31 @@ def _respelled(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) ->
         return None
     kernel, thin = weight.shape[2:], weight.shape[1] <= _THIN
     tiles = not any(op.before + op.after) and (kernel == x.shape[2:] == (1, 1) or (thin and kernel == op.stride))
-    if tiles:
+    if tiles and prefers("patches as a matrix product"):
         return _as_matmul(x, weight, biases)
     centred = op.before == op.after and all(
         size >= 5 and 2 * edge < size for size, edge in zip(kernel, op.before, strict=True)
     )
-    if thin and centred and op.stride == (2, 2):
+    if thin and centred and op.stride == (2, 2) and prefers("a strided stem on 2x2 cells"):
         return _folded(op, x, weight, biases)
+    pixels = sizes.bounds(x.shape[0] * math.prod(op.slide(x.tensor, kernel)))[1]
+    if kernel[0] in (3, 5) and math.prod(weight.shape[1:]) >= _LONG_SUM and pixels <= 8 * _FEW_PIXELS:
+        few = pixels <= _FEW_PIXELS
+        if prefers(f"a convolution row by row on {'few' if few else 'more'} pixels", default=few):
+            return _by_rows(op, x, weight, biases)
     return None
+
+
+def _by_rows(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
+    """Each row of the kernel gets output channels of its own, and their shifted results are added.
+
+    On few pixels TensorRT leaves most of the GPU idle while each block works through one long sum.
+    """
+    (outputs, inputs, height, width), rows = weight.shape, op.slide(x.tensor, weight.shape[2:])[0]
+    kernel = weight.permute(2, 0, 1, 3).reshape(height * outputs, inputs, 1, width)
+    parts = emit(replace(op, stride=(1, op.stride[1])), x, kernel)
+    terms = [narrow(narrow(parts, 1, row * outputs, outputs), 2, row, rows, op.stride[0]) for row in range(height)]
+    return sum([*terms[1:], *(along(bias, 1, 4) for bias in biases)], terms[0])
 
 
 def _cells(x: Value, height: Size, width: Size) -> Value:

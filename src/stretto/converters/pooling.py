@@ -13,16 +13,18 @@ from stretto.builder import elementwise, windows
 from stretto.builder.elementwise import maximum, minimum, unary, where
 from stretto.builder.layout import along, expand, iota, narrow, pad
 from stretto.builder.ordering import extreme
-from stretto.builder.value import Operand, Value, binary, emit, equal
+from stretto.builder.value import HALVES, Operand, Value, binary, emit, equal
 from stretto.converters.convolution import Sizes, per_axis
 from stretto.converters.registry import aten, converts
 from stretto.ir import layers, sizes
-from stretto.ir.sizes import Size
+from stretto.ir.sizes import Expr, Size
+from stretto.spelling import prefers
 
 Windows = tuple[Value, Value]
 """Positions along an axis, and which of them count."""
 _MAX_TAPS = 9
 """Up to this window, comparing shifted slices in one fused kernel is faster than pooling twice."""
+_POOLED_MAPS, _MANY = range(100, 1025), 1 << 19
 
 
 @dataclass(frozen=True)
@@ -174,8 +176,23 @@ def adaptive_max_pool(count: int, x: Value, *, out: tuple[Var, Var]) -> tuple[Va
     return _max_and_where(x, [_adaptive(x.shape[axis], out[0].shape[axis]) for axis in range(-count, 0)])
 
 
+def global_mean(x: Value, axes: Sequence[int]) -> Value | None:
+    """The mean of each map of a batch of images, if pooling finds it faster than a reduction does."""
+    if x.rank != 4 or tuple(axes) != (2, 3) or x.dtype not in HALVES or any(isinstance(n, Expr) for n in x.shape[1:]):
+        return None
+    window = (int(x.shape[2]), int(x.shape[3]))
+    if math.prod(window) not in _POOLED_MAPS:
+        return None
+    many = sizes.tuned(x.numel) >= _MANY
+    if not prefers(f"a mean of {'many' if many else 'few'} elements by pooling", default=many):
+        return None
+    return emit(layers.Pool(window, (0, 0), (0, 0), "average", window), x)
+
+
 def adaptive_avg_pool(count: int, x: Value, *, out: Var) -> Value:
     axes = range(x.rank - count, x.rank)
+    if (pooled := global_mean(x, [axis for axis in axes if out.shape[axis] == 1])) is not None:
+        return pooled
     if whole := [axis for axis in axes if out.shape[axis] == 1]:
         x = elementwise.reduce("avg", x, whole, keep=True)
     if x.shape == out.shape:

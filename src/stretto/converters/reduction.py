@@ -9,6 +9,7 @@ from stretto.aten.graph import Var
 from stretto.builder.elementwise import Dims, axes_of, count_over, is_nan, maximum, reduce, unary, where
 from stretto.builder.layout import along, iota
 from stretto.builder.value import Value, as_value, equal
+from stretto.converters.pooling import global_mean
 from stretto.converters.registry import aten, converts, prims
 from stretto.ir import sizes
 
@@ -16,8 +17,9 @@ Extreme = Literal["max", "min"]
 
 
 @converts(aten.mean.dim)
-def mean(x: Value, dims: Dims, keepdim: bool) -> Value:
-    return reduce("avg", x, dims, keepdim)
+def mean(x: Value, dims: Dims, keepdim: bool, *, out: Var) -> Value:
+    pooled = global_mean(x, axes_of(x, dims)) if out.dtype == x.dtype else None
+    return reduce("avg", x, dims, keepdim) if pooled is None else pooled.reshape(*out.shape)
 
 
 @converts(aten.mean.default)
@@ -125,7 +127,7 @@ def variance(x: Value, dims: Dims, correction: float | None, keepdim: bool = Fal
 
 def _spread(root: bool, with_mean: bool, x: Value, dims: Dims, correction: float | None, keepdim: bool) -> list[Value]:
     spread = variance(x, dims, correction, keepdim)
-    return [unary("sqrt", spread) if root else spread, *[mean(x, dims, keepdim)] * with_mean]
+    return [unary("sqrt", spread) if root else spread, *[reduce("avg", x, dims, keepdim)] * with_mean]
 
 
 def _spread_of_all(root: bool, with_mean: bool, x: Value, unbiased: bool) -> list[Value]:

@@ -83,6 +83,11 @@ def index_copy(
 ) -> Value:
     axis, target = x.axis(dim), x.ranked(1)
     updates = _fitted(source, replaced(target.shape, axis, indices.numel), x.dtype)
+    if (
+        how is None and indices.numel == 1
+    ):  # As a cache is written. Unlike a scatter, this joins its neighbours' kernel.
+        here = equal(along(iota(target.shape[axis]), axis, target.rank), indices.reshape())
+        return where(here, updates, target).reshape(*x.shape)
     return _write(target, axis, along(indices, axis, target.rank), updates, how, include_self).reshape(*x.shape)
 
 

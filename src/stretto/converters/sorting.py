@@ -1,13 +1,15 @@
 """Sorting, order statistics, and searching what is sorted."""
 
+import torch
+
 from stretto.aten.graph import Var
 from stretto.builder import ordering, windows
-from stretto.builder.elementwise import maximum, minimum, reduce, unary, where
+from stretto.builder.elementwise import maximum, minimum, reduce, remainder, unary, where
 from stretto.builder.grouping import MAX_COMPARED
-from stretto.builder.layout import gather, gather_elements, iota, narrow
-from stretto.builder.value import Operand, Value, as_value, binary, equal, result_type
+from stretto.builder.layout import concat, gather, gather_elements, iota, narrow, pad
+from stretto.builder.value import Operand, Value, as_value, binary, emit, equal, result_type
 from stretto.converters.registry import aten, converts
-from stretto.ir import sizes
+from stretto.ir import layers, sizes
 from stretto.ir.sizes import Size
 
 Pair = tuple[Value, Value]
@@ -141,3 +143,15 @@ def isin(elements: Operand, tested: Operand, unique: bool, invert: bool, *, out:
             windows.read(known, 0, ordering.bisect(known, wanted.shape, lambda value: value < wanted)), wanted
         )
     return (~found if invert else found).reshape(*out.shape)
+
+
+@converts(aten.nonzero_static.default)
+def nonzero_static(x: Value, size: Size, fill_value: int) -> Value:
+    flags = pad(x.to(torch.bool).reshape(-1).to(torch.int64), {0: (0, 1)})  # One more, so that it is never empty.
+    places = ordering.bisect(emit(layers.CumSum(0), flags), (size,), lambda count: count <= iota(size))
+    coordinates: list[Value] = []
+    rest = places
+    for length in reversed(x.shape):
+        coordinates.insert(0, remainder(rest, sizes.maximum(length, 1)).unsqueeze(1))
+        rest = binary("floor_div", rest, sizes.maximum(length, 1))
+    return where((places < x.numel).unsqueeze(1), concat(coordinates, 1), fill_value)

@@ -14,7 +14,8 @@ class DType(StrEnum):
     BOOL = "bool"
 
 
-FLOATS = frozenset({DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16})
+HALVES = frozenset({DType.FLOAT16, DType.BFLOAT16})
+FLOATS = HALVES | {DType.FLOAT32}
 INTEGERS = frozenset({DType.INT64, DType.INT32})
 NUMBERS = FLOATS | INTEGERS
 BOOLS = frozenset({DType.BOOL})

@@ -18,6 +18,8 @@ from stretto.ir.sizes import Expr, Shape, Size, bounds, known
 
 MAX_TOP_K = 3840
 MAX_POOL_WINDOW = 100_000
+EightBits = Literal["fp8", "int8"]
+LARGEST: dict[EightBits, int] = {"fp8": 448, "int8": 127}
 
 
 def require(condition: bool, problem: str) -> None:
@@ -63,6 +65,10 @@ class Constant(Op):
 
     def infer(self) -> Tensor:
         return Tensor(self.dtype, self.shape)
+
+    def own(self) -> None:
+        """Hold a copy of the elements from now on, since their owner may change them."""
+        object.__setattr__(self, "data", self.data.copy())
 
 
 @dataclass(frozen=True)
@@ -299,12 +305,36 @@ class MatMul(Op):
 
 
 @dataclass(frozen=True)
-class CausalAttention(Op):
-    """softmax(q k') v on [batch, heads, length, size], with no scale. Query i sees the keys up to i."""
+class WideMatMul(Op):
+    """a b' of a half type, in float32. TensorRT leaves it unrounded only as the scores of fused attention."""
 
-    def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        require(q.rank == k.rank == v.rank == 4, "attention needs rank 4")
-        return Tensor(common_dtype("attention", FLOATS, q, k, v), q.shape)
+    def infer(self, a: Tensor, b: Tensor) -> Tensor:
+        return Tensor(DType.FLOAT32, MatMul(transpose_b=True).infer(a, b).shape)
+
+
+@dataclass(frozen=True)
+class QuantizedMatMul(Op):
+    """a b', where each is first divided by its scale, rounded to 8 bits with saturation, and scaled back."""
+
+    kind: EightBits
+    a_scale: float
+    b_scale: float
+
+    def infer(self, a: Tensor, b: Tensor) -> Tensor:
+        common_dtype("8-bit product", FLOATS - {DType.BFLOAT16}, a)
+        return MatMul(transpose_b=True).infer(a, b)
+
+
+@dataclass(frozen=True)
+class HideLater(Op):
+    """Attention's scores, with minus infinity wherever the key comes after the query."""
+
+    rows: Size
+    columns: Size
+
+    def infer(self, scores: Tensor) -> Tensor:
+        require(scores.rank >= 2 and scores.dtype == DType.FLOAT32, "scores are float32 matrices")
+        return Tensor(scores.dtype, scores.shape)
 
 
 @dataclass(frozen=True)

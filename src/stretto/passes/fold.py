@@ -4,6 +4,7 @@ w.t() * 2 @ x    ->    constant @ x
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _CPU = torch.device("cpu")
 
 
 def _foldable(node: Node) -> bool:
-    if not isinstance(node.op, compat.OpOverload) or node.op.namespace not in ("aten", "prims"):
+    if not isinstance(node.op, compat.OpOverload) or node.op.namespace not in ("aten", "prims", "quantized_decomposed"):
         return False
     if node.random or node.refusal or "empty" in node.op.name() or len(node.outputs) != len(node.results):
         return False
@@ -28,12 +29,12 @@ def _foldable(node: Node) -> bool:
     return bool(made <= read + MAX_GROWTH)
 
 
-def fold_constants(graph: AtenGraph) -> AtenGraph:
+def fold_constants(graph: AtenGraph, keep: Callable[[Node], bool] = lambda node: False) -> AtenGraph:
     def data(leaf: Any) -> Any:
         return leaf.data.cpu() if isinstance(leaf, Var) and leaf.data is not None else leaf
 
     def fold(node: Node, renamed: dict[Var, Var]) -> list[Node]:
-        if not _foldable(node):
+        if not _foldable(node) or keep(node):
             return [node]
         try:
             results = run_op(node.op, map_leaves(data, node.args), _CPU)

@@ -1,8 +1,4 @@
-"""GELU as one op, which TensorRT fuses into the matrix product before it.
-
-The erf form never becomes the faster tanh form. They differ by less than float16 rounds, but always
-in the same direction, which makes a trained BERT's error five times as large.
-"""
+"""Finds a GELU that is written out, so that it gets the converter's fast form and does not overflow."""
 
 import math
 from dataclasses import replace
@@ -44,7 +40,7 @@ class _Reader:
     """Reads arithmetic as a polynomial, so that any order of writing it is recognised."""
 
     def __init__(self, graph: AtenGraph) -> None:
-        self.makers = {var: node for node in graph.nodes if not node.refusal for var in node.outputs}
+        self.makers = graph.makers()
 
     def ancestors(self, var: Any, depth: int = _DEPTH) -> list[Var]:
         if not isinstance(var, Var):

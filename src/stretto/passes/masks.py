@@ -1,7 +1,7 @@
 """Gives attention the smallest mask that says the same.
 
 attention(mask=(all_true & padding[:, None, None]).expand(b, 1, n, n))  ->  attention(mask=padding[:, None, None])
-attention(mask=arange(n) <= arange(n)[:, None])                         ->  attention(is_causal=True)
+attention(mask=arange(n) <= arange(n)[:, None])                         ->  attention(causal=True)
 """
 
 from dataclasses import replace
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from stretto.aten.fused import Fused
 from stretto.aten.graph import AtenGraph, Node, Var
 from stretto.ir.layers import broadcast
 
@@ -20,7 +21,7 @@ _VIEWS = (*_COPIES, aten.unsqueeze, aten.view, aten.reshape)
 
 class _Masks:
     def __init__(self, graph: AtenGraph) -> None:
-        self.makers = {var: node for node in graph.nodes if not node.refusal for var in node.outputs}
+        self.makers = graph.makers()
 
     def maker(self, var: Var) -> tuple[Any, tuple[Any, ...]]:
         node = self.makers.get(var)
@@ -38,6 +39,8 @@ class _Masks:
         """Whether the elements of `var` are 0, 1, 2 and so on."""
         if not isinstance(var, Var) or var.dtype != torch.int64:
             return False
+        if var.data is not None:
+            return torch.equal(var.data.flatten(), torch.arange(var.data.numel(), device=var.data.device))
         op, args = self.maker(var)
         if op is aten.add.Tensor and args[1] == 0:
             return self.counts(args[0])
@@ -69,14 +72,14 @@ def compact_masks(graph: AtenGraph) -> AtenGraph:
     masks = _Masks(graph)
 
     def compact(node: Node, renamed: dict[Var, Var]) -> list[Node]:
-        if node.op is not aten.scaled_dot_product_attention.default or node.refusal:
+        if node.op is not Fused.ATTENTION:
             return [node]
-        q, k, v, mask, dropout, causal, *rest = node.args
+        q, k, v, mask, causal, *rest = node.args
         if mask is None or mask.dtype != torch.bool:
             return [node]
-        factors = [factor for factor in dict.fromkeys(masks.factors(mask)) if not masks.always_true(factor)]
-        if len(factors) == 1 and masks.causal(factors[0], q.shape[-2], k.shape[-2]):
-            factors, causal = [], True
+        needed = [factor for factor in dict.fromkeys(masks.factors(mask)) if not masks.always_true(factor)]
+        factors = [factor for factor in needed if not masks.causal(factor, q.shape[-2], k.shape[-2])]
+        causal = causal or len(factors) < len(needed)
         nodes: list[Node] = []
         mask = factors.pop() if factors else None
         for factor in factors:
@@ -85,6 +88,6 @@ def compact_masks(graph: AtenGraph) -> AtenGraph:
             both = Var(torch.bool, broadcast(*((1,) * (rank - var.rank) + var.shape for var in (factor, mask))))
             nodes.append(Node.call(aten.logical_and.default, factor, mask, result=both, origin=node.origin))
             mask = both
-        return [*nodes, replace(node, args=(q, k, v, mask, dropout, causal, *rest))]
+        return [*nodes, replace(node, args=(q, k, v, mask, causal, *rest))]
 
     return graph.rewritten(compact)

@@ -115,8 +115,8 @@ class _Narrowing:
                 return leaf
             if not narrow or (packet in _WIDE_PARAMETERS and leaf is not floats[0]):
                 return self.cast(leaf, torch.float32, node.origin)
-            if packet is aten.scaled_dot_product_attention and leaf is node.args[3] and leaf not in self.narrow:
-                leaf = self.saturated(leaf, node.origin)
+            if packet is aten.scaled_dot_product_attention and leaf is node.args[3] and leaf not in node.args[:3]:
+                return self.narrow.get(leaf, leaf)  # It is added in float32, and `finfo(float32).min` is not `-inf`.
             return self.cast(leaf, self.dtype, node.origin)
 
         node = node.with_args(operand)
@@ -126,16 +126,6 @@ class _Narrowing:
                 node, results=tuple(self.narrow.get(r, r) if isinstance(r, Var) else r for r in node.results)
             )
         self.nodes.append(node)
-
-    def saturated(self, mask: Var, origin: Origin) -> Var:
-        """An additive mask whose finite values stay finite: `finfo(float32).min` is not `-inf`."""
-        clamped, hidden, result = Var(mask.dtype, mask.shape), Var(torch.bool, mask.shape), Var(mask.dtype, mask.shape)
-        self.nodes += [
-            Node.call(aten.clamp_min.default, mask, torch.finfo(self.dtype).min / 2, result=clamped, origin=origin),
-            Node.call(aten.isinf.default, mask, result=hidden, origin=origin),
-            Node.call(aten.where.self, hidden, mask, clamped, result=result, origin=origin),
-        ]
-        return result
 
 
 def _is_tiny(number: Any, dtype: torch.dtype) -> bool:

@@ -5,18 +5,23 @@ from collections.abc import Callable
 import torch
 
 from stretto.aten.graph import AtenGraph, Node
-from stretto.passes.batch_norm import fold_batch_norms
+from stretto.passes.attention import find_attention
+from stretto.passes.convolutions import fold_into_convolutions
 from stretto.passes.fold import fold_constants
 from stretto.passes.gelu import recognize_gelu
+from stretto.passes.linear import recognize_linears
 from stretto.passes.masks import compact_masks
 from stretto.passes.precision import lower_precision
-from stretto.passes.qkv import pack_projections
+from stretto.passes.projections import join_projections
+from stretto.passes.quantized import recognize_int8, rounds
 
 
 def optimize(graph: AtenGraph, half: torch.dtype | None, stays_wide: Callable[[Node], bool]) -> AtenGraph:
     """With `half`, float32 is narrowed to it where that is safe, except in nodes that `stays_wide`."""
-    graph = fold_batch_norms(fold_constants(graph))
-    graph = compact_masks(recognize_gelu(graph))
-    if half:
-        graph = lower_precision(graph, half, stays_wide)
-    return pack_projections(fold_constants(graph))
+    graph = recognize_linears(recognize_gelu(fold_into_convolutions(fold_constants(graph, keep=rounds))))
+    return fold_constants(lower_precision(graph, half, stays_wide), keep=rounds) if half else graph
+
+
+def fuse(graph: AtenGraph) -> AtenGraph:
+    """The passes that make ops of Stretto's own, which PyTorch cannot run."""
+    return join_projections(compact_masks(fold_constants(find_attention(recognize_int8(graph)))))

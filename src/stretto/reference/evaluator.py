@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from stretto.ir.graph import Graph, MalformedLayer, Op, Tensor
+from stretto.ir.graph import Graph, Layer, MalformedLayer, Op, Tensor
 from stretto.ir.sizes import Point, evaluate_shape
 
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
@@ -29,12 +29,21 @@ def _checked(value: torch.Tensor, tensor: Tensor, point: Point, where: str) -> t
     return value
 
 
-def evaluate(graph: Graph, inputs: Sequence[torch.Tensor], point: Point) -> list[torch.Tensor]:
+def evaluate(
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    point: Point,
+    observe: Callable[[Layer, Sequence[torch.Tensor]], None] | None = None,
+) -> list[torch.Tensor]:
+    """`observe` is shown each layer and its operands."""
     pairs = zip(graph.inputs, inputs, strict=True)
     values = {tensor: _checked(value, tensor, point, "an input") for tensor, value in pairs}
     last_use = {tensor: layer for layer in graph.layers for tensor in layer.inputs}
     for layer in graph.layers:
-        result = _MEANINGS[type(layer.op)](layer.op, point, *(values[t] for t in layer.inputs))
+        operands = [values[tensor] for tensor in layer.inputs]
+        if observe:
+            observe(layer, operands)
+        result = _MEANINGS[type(layer.op)](layer.op, point, *operands)
         results = result if isinstance(result, tuple) else (result,)
         for tensor, value in zip(layer.outputs, results, strict=True):
             values[tensor] = _checked(value, tensor, point, f"{type(layer.op).__name__} of {layer.origin}")

@@ -74,7 +74,7 @@ def constant(op: layers.Constant, point: Point) -> Tensor:
     dtype = getattr(torch, op.dtype)
     if not op.data.size:
         return torch.empty(op.shape, dtype=dtype)
-    return torch.from_numpy(op.data).view(dtype).reshape(op.shape)
+    return torch.as_tensor(op.data).view(dtype).reshape(op.shape)
 
 
 @defines(layers.SizeValue)
@@ -222,13 +222,27 @@ def matmul(op: layers.MatMul, point: Point, a: Tensor, b: Tensor) -> Tensor:
     return (a.float() @ (b.mT if op.transpose_b else b).float()).to(a.dtype)
 
 
-@defines(layers.CausalAttention)
-def causal_attention(op: layers.CausalAttention, point: Point, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    require(k.shape == v.shape and k.shape[0] == q.shape[0], f"attention on {q.shape}, {k.shape}, {v.shape}")
-    k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    scores = q.float() @ k.mT
-    seen = torch.ones(scores.shape[2:], dtype=torch.bool).tril()
-    return (scores.where(seen, -math.inf).softmax(-1) @ v).to(q.dtype)
+@defines(layers.WideMatMul)
+def wide_matmul(op: layers.WideMatMul, point: Point, a: Tensor, b: Tensor) -> Tensor:
+    return a.float() @ b.float().mT
+
+
+def _rounded(x: Tensor, kind: layers.EightBits, scale: float) -> Tensor:
+    steps, top = x.float() / scale, layers.LARGEST[kind]
+    if kind == "int8":
+        return steps.round().clamp(-top - 1, top) * scale
+    return steps.clamp(-top, top).to(torch.float8_e4m3fn).float() * scale
+
+
+@defines(layers.QuantizedMatMul)
+def quantized_matmul(op: layers.QuantizedMatMul, point: Point, a: Tensor, b: Tensor) -> Tensor:
+    return (_rounded(a, op.kind, op.a_scale) @ _rounded(b, op.kind, op.b_scale).mT).to(a.dtype)
+
+
+@defines(layers.HideLater)
+def hide_later(op: layers.HideLater, point: Point, scores: Tensor) -> Tensor:
+    seen = torch.ones(evaluate_shape((op.rows, op.columns), point), dtype=torch.bool).tril()
+    return scores.where(seen, -math.inf)
 
 
 def _pad(x: Tensor, op: layers.Window, value: float = 0) -> Tensor:

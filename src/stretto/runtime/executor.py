@@ -14,6 +14,7 @@ from stretto.ir.graph import Tensor
 from stretto.ir.sizes import Expr, Point, Symbol
 from stretto.runtime.aliasing import refuse_overlaps
 from stretto.runtime.program import ControlStep, EngineStep, Slot, TorchStep, Variant
+from stretto.trt.rows import by_rows
 
 EngineCall = Callable[[Sequence[torch.Tensor], Point, object], list[torch.Tensor]]
 _CPU = torch.device("cpu")
@@ -21,10 +22,12 @@ _REINTERPRETING = {torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.def
 
 
 def reference_engine(step: EngineStep) -> EngineCall:
+    graph = by_rows(step.graph)  # As TensorRT gets it.
+
     def call(inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
         carried = [x.to(getattr(torch, t.dtype)) for t, x in zip(step.graph.inputs, inputs, strict=True)]
         with torch.autocast("cpu", enabled=False):
-            return reference.evaluate(step.graph, carried, point)
+            return reference.evaluate(graph, carried, point)
 
     return call
 

@@ -35,6 +35,8 @@ class Report:
     inputs: list[str]
     precision: str | None
     tensorrt: str
+    notes: tuple[str, ...] = ()
+    """What calibration and tuning decided."""
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         counts = [(len(self.engines), "engine"), (len(self.fallbacks), "fallback")]
@@ -58,6 +60,7 @@ class Report:
             )
         if self.fallbacks:
             yield _table(["Left to PyTorch", "Reason", "Source"], [[f.op, f.reason, f.source] for f in self.fallbacks])
+        yield from map(Text, self.notes)
 
     def __repr__(self) -> str:
         text = io.StringIO()

@@ -18,12 +18,16 @@ from stretto.ir.graph import Graph
 class _Worker:
     def __init__(self, module: str) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
+        self.plan = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        """On disk, a plan takes no memory until TensorRT has let go of its own copies of the weights."""
         search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stretto.trt.worker", module],
+            [sys.executable, "-P", "-m", "stretto.trt.worker", module, str(self.plan.fileno())],
+            pass_fds=[self.plan.fileno()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
+            pipesize=1 << 20,
             env={**os.environ, "PYTHONPATH": search_path},
             start_new_session=True,  # Ctrl-C reaches the parent, which decides.
         )
@@ -33,9 +37,14 @@ class _Worker:
         try:
             pickle.dump(graph, self.process.stdin, protocol=5)
             self.process.stdin.flush()
-            return pickle.load(self.process.stdout)  # type: ignore[no-any-return]
+            error = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise self._cause_of_death() from None
+        self.plan.seek(0)
+        plan = self.plan.read()
+        self.plan.seek(0)
+        self.plan.truncate()
+        return plan, error
 
     def _cause_of_death(self) -> StrettoError:
         status = self.process.wait()
@@ -48,7 +57,7 @@ class _Worker:
 
     def stop(self) -> None:
         self.process.kill()
-        with contextlib.suppress(BrokenPipeError), self.log, self.process:
+        with contextlib.suppress(BrokenPipeError), self.log, self.plan, self.process:
             pass
 
 

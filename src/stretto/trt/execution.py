@@ -33,16 +33,15 @@ class LoadedPlan:
             raise _refusal(self.library, "load the engine")
         self.scratch_bytes = int(self.engine.device_memory_size_v2)
         self.kernels = self.library.new_kernel_cache(self.engine)
-        self._known_bytes = len(kernels or b"")
+        self._given_bytes = len(kernels or b"")
         if kernels and self.kernels is not None:
             self.kernels.deserialize(kernels)
             self.library.errors.take()  # Kernels that do not fit are only compiled again.
 
     def new_kernels(self) -> bytes | None:
-        """All kernels compiled on the GPU so far, if there are more than last time."""
+        """All kernels compiled on the GPU so far, if there are more than it was given."""
         kernels = bytes(self.kernels.serialize()) if self.kernels is not None else b""
-        known, self._known_bytes = self._known_bytes, len(kernels)
-        return kernels if len(kernels) > known else None
+        return kernels if len(kernels) > self._given_bytes else None
 
 
 class Context:
@@ -51,7 +50,7 @@ class Context:
     def __init__(self, plan: LoadedPlan) -> None:
         self._library = plan.library
         self._context, self._config = plan.library.new_context(plan.engine, plan.kernels)
-        self._plan = plan
+        self._plan = plan  # It must outlive the context.
         if self._context is None:
             raise _refusal(self._library, "prepare the engine")
 
@@ -59,11 +58,12 @@ class Context:
         if (logged := self._library.errors.take()) or not succeeded:
             raise StrettoError(f"{self._library.name} failed to {what}: {logged or 'no reason given'}")
 
-    def set_shapes(self, shapes: Sequence[Sequence[int]]) -> int:
-        """Set the inputs' shapes, and return the bytes of scratch memory that a run needs."""
+    def set_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
         for index, shape in enumerate(shapes):
             self._check(self._context.set_input_shape(input_name(index), shape), f"take shape {shape}")
-        return self._plan.scratch_bytes
+
+    def profile_with(self, profiler: Any) -> None:
+        self._context.profiler = profiler
 
     def capturable(self, stream: int) -> bool:
         return self._library.capturable(self._context, stream)

@@ -11,11 +11,10 @@ import math
 from enum import Flag, auto
 
 from stretto.ir import layers, sizes
-from stretto.ir.dtypes import FLOATS, DType
+from stretto.ir.dtypes import HALVES, DType
 from stretto.ir.graph import Graph, Layer, Tensor
 
-_HALVES = FLOATS - {DType.FLOAT32}
-_PRODUCTS = (layers.MatMul, layers.Conv)
+_PRODUCTS = (layers.MatMul, layers.QuantizedMatMul, layers.Conv)
 _FUSED = (layers.Cast, layers.Unary, layers.Binary, layers.Activation, layers.Select, layers.Reshape, layers.Transpose)
 
 
@@ -41,7 +40,7 @@ def _past_of(layer: Layer, pasts: dict[Tensor, _Past]) -> _Past:
     result = _NOTHING
     for past in before:
         result |= past
-    if isinstance(layer.op, layers.Cast) and wide and layer.inputs[0].dtype in _HALVES:
+    if isinstance(layer.op, layers.Cast) and wide and layer.inputs[0].dtype in HALVES:
         return result | _Past.WIDENING
     sides = [t for t, past in zip(layer.inputs, before, strict=True) if _Past.PRODUCT not in past]
     if _Past.PRODUCT in result and any(t.dtype == DType.FLOAT32 and math.prod(t.shape) != 1 for t in sides):
@@ -54,7 +53,7 @@ def fenced(graph: Graph) -> Graph:
     made: list[Layer] = []
     for layer in graph.layers:
         bodies = {name: fenced(value) for name, value in layer.op.attributes().items() if isinstance(value, Graph)}
-        narrows = isinstance(layer.op, layers.Cast) and layer.op.dtype in _HALVES
+        narrows = isinstance(layer.op, layers.Cast) and layer.op.dtype in HALVES
         if narrows and pasts.get(x := layer.inputs[0]) == _ALL and x.rank:
             axis = max(range(x.rank), key=lambda axis: sizes.tuned(x.shape[axis]))  # One of size 1 would vanish.
             places = Layer.of(layers.Iota(x.shape[axis]), [], layer.origin)

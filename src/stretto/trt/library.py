@@ -12,6 +12,7 @@ from typing import Any
 
 from stretto.errors import StrettoError, summarize
 from stretto.ir.dtypes import DType
+from stretto.ir.layers import EightBits
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 _DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT16: "HALF", DType.BFLOAT16: "BF16"}
@@ -24,8 +25,12 @@ def installed(module: str) -> bool:
     return spec is not None and spec.origin is not None  # Type stubs, or any folder of that name, have no origin.
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version)[:2]))
+
+
 def _too_old(module: str, version: str) -> bool:
-    return tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < OLDEST[module]
+    return _release(version) < OLDEST[module]
 
 
 def _known_too_old(module: str) -> bool:
@@ -85,18 +90,27 @@ class Library:
         """Classic 10 needs the flag. Classic 11 and TensorRT-RTX ignore it, and its number varies."""
         return builder.create_network(1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
-    def new_config(self, builder: Any) -> Any:
+    def new_config(self, builder: Any, quantized: bool = False) -> Any:
         # NVIDIA asks for REQUIRE_USER_ALLOCATION before a capture, but with it a dynamic engine crashes
         # TensorRT-RTX 1.4 at its first run. Without it, `capturable` still says when a capture is safe.
         config = builder.create_builder_config()
-        if self.rtx and capability() == (7, 5):
-            self.target_turing(config)
+        if self.rtx and quantized and capability():  # For its default targets, 1.4 builds nothing in 8 bits.
+            self.target(config, "current")
+        elif self.rtx and capability() == (7, 5):  # Those begin at Ampere.
+            self.target(config, "sm75")
         return config
 
-    def target_turing(self, config: Any) -> None:
-        """TensorRT-RTX's default targets begin at Ampere."""
+    def target(self, config: Any, gpu: str) -> None:
         config.num_compute_capabilities = 1
-        config.set_compute_capability(self.api.ComputeCapability.SM75, 0)
+        config.set_compute_capability(self.member("ComputeCapability", gpu), 0)
+
+    def obstacle_to(self, kind: EightBits, gpu: tuple[int, ...] | None) -> str | None:
+        """Why products cannot run in 8 bits on a GPU of that compute capability, or be built without one."""
+        if gpu is None and self.rtx and _release(self.api.__version__) < (1, 7):
+            return f"{self.name} builds {kind} only on a GPU. Compile on one, or run `pip install -U tensorrt-rtx`."
+        if gpu is not None and kind == "fp8" and gpu < (8, 9):
+            return f"FP8 needs compute capability 8.9, and this GPU has {gpu[0]}.{gpu[1]}. Use int8 or fp16."
+        return None
 
     def new_kernel_cache(self, engine: Any) -> Any:
         """Where TensorRT-RTX keeps the kernels that it compiles on the GPU."""

@@ -63,6 +63,7 @@ class Network:
         self.profile = builder.create_optimization_profile()
         self.constants: dict[Tensor, Constant] = {}
         self.tensors: dict[Tensor, Any] = {}
+        self.quantized = False
         self._buffers: list[Any] = []  # TensorRT reads weights when it builds, and owns none.
         self._dims: dict[Expr, tuple[Any, int, int, int]] = {}
         self._shapes: dict[Shape, Any] = {}
@@ -79,7 +80,7 @@ class Network:
         api = self.library.api
         return api.Weights(dtype, constant.data.ctypes.data, count) if count else api.Weights(dtype)
 
-    def integers(self, values: Any, dtype: DType = DType.INT64) -> Any:
+    def numbers(self, values: Any, dtype: DType = DType.INT64) -> Any:
         array = np.array(values, dtype=dtype.value)
         constant = Constant(dtype, array.shape, array.reshape(-1).view(np.uint8))
         return self.trt.add_constant(array.shape, self.weights(constant)).get_output(0)
@@ -88,7 +89,7 @@ class Network:
         """Sizes as an int64 shape tensor. Each distinct one is computed once."""
         if shape not in self._shapes:
             if not any(isinstance(size, Expr) for size in shape):
-                made = self.integers(shape)
+                made = self.numbers(shape)
             elif len(shape) > 1:
                 made = self.trt.add_concatenation([self.shape((size,)) for size in shape]).get_output(0)
             else:
@@ -168,7 +169,7 @@ class Network:
         wide = DType.INT32 if tensor.dtype == DType.BOOL else tensor.dtype
         x, marked = (
             self.trt.add_cast(made, self.library.dtype(wide)).get_output(0)
-            for made in (self[tensor], self.integers(np.full([1] * tensor.rank, mark), DType.INT32))
+            for made in (self[tensor], self.numbers(np.full([1] * tensor.rank, mark), DType.INT32))
         )
         same = self.trt.add_elementwise(x, marked, self.library.member("ElementWiseOperation", "equal")).get_output(0)
         chosen = self.trt.add_select(same, marked, x).get_output(0)

@@ -24,7 +24,7 @@ def layer_times(
 
     context.launch(*buffers, stream)  # The first run may compile kernels.
     profiler: Any = Profiler()
-    context._context.profiler = profiler
+    context.profile_with(profiler)
     while run < runs:
         context.launch(*buffers, stream)  # With a profiler, this waits for the GPU.
         run += 1

@@ -1,4 +1,4 @@
-"""The build process: reads layer graphs from its parent, and answers each with a plan.
+"""The build process: reads layer graphs from its parent, and writes the plan of each to a file.
 
 TensorRT can crash while it builds, and cannot be interrupted, so it never builds in the user's
 process. The pickles on these pipes pass only between a process and its own child.
@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from typing import Any, BinaryIO
 
 import stretto.trt.emitters  # noqa: F401 (registers them)
 from stretto.errors import BuildError, StrettoError
@@ -18,27 +18,41 @@ from stretto.ir.graph import Graph
 from stretto.trt.fences import fenced
 from stretto.trt.library import Library, load
 from stretto.trt.network import Network
+from stretto.trt.rows import by_rows
 
 
-def build(library: Library, builder: Any, graph: Graph) -> Any:
-    """The plan, as a buffer. Any logged error is fatal: TensorRT drops some calls and builds on."""
+def build(library: Library, builder: Any, graph: Graph, file: BinaryIO) -> None:
+    """Write the plan to `file`. Any logged error is fatal: TensorRT drops some calls and builds on."""
     library.errors.take()
     network = Network(library, builder)
-    safe = fenced(graph)
+    safe = fenced(by_rows(graph))
     try:
         network.add_graph(safe)
     except BuildError as error:
-        origins = [layer.origin for layer in graph.layers]
-        if error.layer is not None and len(safe.layers) > len(origins):
-            error.layer = origins.index(safe.layers[error.layer].origin)
+        if error.layer is not None and safe.layers != graph.layers:
+            error.layer = [layer.origin for layer in graph.layers].index(safe.layers[error.layer].origin)
         raise
-    config = library.new_config(builder)
+    config = library.new_config(builder, quantized=network.quantized)
     if graph.dynamic:
         config.add_optimization_profile(network.profile)
-    plan = builder.build_serialized_network(network.trt, config)
-    if (logged := library.errors.take()) or plan is None:
+
+    class Writer(library.api.IStreamWriter):  # type: ignore[name-defined,misc]
+        failure: OSError | None = None
+
+        def write(self, data: bytes) -> int:
+            try:
+                return file.write(data)
+            except OSError as error:  # TensorRT would swallow it.
+                self.failure = error
+                return 0
+
+    built = builder.build_serialized_network_to_stream(network.trt, config, writer := Writer())
+    if writer.failure:
+        raise StrettoError(
+            f"The engine cannot be written to a temporary file ({writer.failure}). Set TMPDIR elsewhere."
+        )
+    if (logged := library.errors.take()) or not built:
         raise BuildError(logged or "TensorRT gave no plan and no reason")
-    return plan
 
 
 def _exit_with_parent(parent: int) -> None:
@@ -47,7 +61,7 @@ def _exit_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def main(module: str) -> None:
+def main(module: str, plans: int) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever native code prints must stay out of the replies.
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
@@ -55,19 +69,19 @@ def main(module: str) -> None:
     builder = library.api.Builder(library.logger)
     requests = os.fdopen(0, "rb")
     while requests.peek(1):
-        reply: tuple[Any, Any]
+        reply: StrettoError | None = None
         try:
-            plan = memoryview(build(library, builder, pickle.load(requests)))
-            reply = pickle.PickleBuffer(plan.toreadonly()), None
-            del plan
+            with open(plans, "wb", closefd=False) as file:
+                build(library, builder, pickle.load(requests), file)
         except BuildError as error:
-            reply = None, BuildError(str(error), error.layer)
+            reply = BuildError(str(error), error.layer)
+        except StrettoError as error:
+            reply = StrettoError(str(error))
         except Exception:
-            reply = None, StrettoError(f"The build process failed:\n{traceback.format_exc()}")
-        pickle.dump(reply, replies, protocol=5)
+            reply = StrettoError(f"The build process failed:\n{traceback.format_exc()}")
+        pickle.dump(reply, replies)
         replies.flush()
-        del reply
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

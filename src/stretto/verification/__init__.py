@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,10 +20,11 @@ from stretto.frontends.torch.capture import capture
 from stretto.frontends.torch.source import Source
 from stretto.ir import sizes
 from stretto.passes.schedule import optimize
+from stretto.runtime.calls import copied, read_calls
 from stretto.runtime.ports import as_call
 from stretto.runtime.program import EngineStep
 from stretto.runtime.runner import from_numpy
-from stretto.runtime.signature import Signature, dtype_name
+from stretto.runtime.signature import dtype_name
 from stretto.runtime.tree import Tree
 from stretto.verification import probe, samples
 from stretto.verification.compare import default_tolerance, difference
@@ -83,30 +84,8 @@ def _calls(fast: CompiledModule, calls: Any) -> Iterator[tuple[str, list[Any]]]:
         for label, point in samples.points(fast._program).items():
             yield label, samples.sample(signature, point)
         return
-    if isinstance(calls, torch.Tensor | np.ndarray | Mapping):
-        calls = [calls]
-    for index, call in enumerate(calls):
-        yield f"call {index}", _flatten(signature, call)
-
-
-def _flatten(signature: Signature, call: Any) -> list[Any]:
-    """A dict or a tuple may also be one argument, so take the first reading that fits the model."""
-    readings: list[tuple[Any, Any]] = [((call,), {})]
-    if isinstance(call, Mapping):
-        readings.insert(0, ((), call))
-    elif isinstance(call, tuple | list):
-        readings.insert(0, (call, {}))
-        if len(call) == 2 and isinstance(call[0], tuple | list) and isinstance(call[1], Mapping):
-            readings.insert(0, (call[0], call[1]))
-    errors = []
-    for args, kwargs in readings:
-        try:
-            leaves = [from_numpy(x) if isinstance(x, np.ndarray) else x for x in signature.flatten(tuple(args), kwargs)]
-            signature.bind(leaves)
-            return leaves
-        except StrettoError as error:
-            errors.append(error)
-    raise errors[0]
+    for index, leaves in enumerate(read_calls(signature, calls)):
+        yield f"call {index}", leaves
 
 
 @contextmanager
@@ -131,7 +110,7 @@ def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[
 def _compare(fast: CompiledModule, source: Source, label: str, leaves: list[Any], tolerance: float) -> Comparison:
     signature = source.signature
     inputs = samples.describe_call(signature, leaves)
-    ours, theirs = (as_call(signature, samples.copied(leaves, device)) for device in (fast._device, source.device))
+    ours, theirs = (as_call(signature, copied(leaves, device)) for device in (fast._device, source.device))
     with _same_state(fast, source.module) as buffers:
         torch.manual_seed(0)
         try:
@@ -181,12 +160,12 @@ def _located(result: Verification, fast: CompiledModule, source: Source, leaves:
             paths = capture(source).paths
         traced = next((path.graph for path in paths if sizes.evaluate(path.condition, point)), paths[0].graph)
         graph = optimize(options.forced(traced), None, lambda node: False)
-        expected = probe.run_graph(graph, samples.copied(leaves, _CPU), point)
+        expected = probe.run_graph(graph, copied(leaves, _CPU), point)
     except Exception as error:
         return replace(result, note=f"No op can be named, as the source cannot be run op by op ({summarize(error)}).")
     counts = {node.origin.name: {expected[var].numel() for var in node.outputs} for node in graph.nodes}
     with _same_state(fast, source.module):
-        ours = samples.copied(leaves, fast._device)
+        ours = copied(leaves, fast._device)
         seen = probe.run_variant(program, variant, fast._state, fast._device, ours, point, counts)
     if found := first_divergence(graph, expected, seen, result.tolerance):
         return replace(result, culprit=explain(found, graph, expected, options))

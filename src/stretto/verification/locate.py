@@ -113,7 +113,7 @@ def _kept_wide(
 
 
 def _overflowing(node: Node) -> Iterator[Var]:
-    """The tensors of a node that must fit its type. An attention mask need not: it is saturated."""
+    """The tensors of a node that must fit its type. An attention mask need not: it stays float32."""
     attention = node.op is torch.ops.aten.scaled_dot_product_attention.default
     yield from node.inputs[:3] if attention else node.inputs
     yield from node.outputs

@@ -62,7 +62,3 @@ def _leaf(spec: Input, point: Point, generator: torch.Generator) -> Any:
 def describe_call(signature: Signature, leaves: Sequence[Any]) -> str:
     pairs = zip(signature.inputs, leaves, strict=True)
     return ", ".join(f"{spec.name}: {describe(leaf)}" for spec, leaf in pairs if leaf is not None)
-
-
-def copied(leaves: Sequence[Any], device: torch.device) -> list[Any]:
-    return [leaf.detach().to(device, copy=True) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

@@ -68,7 +68,7 @@ def _refuse_packing(*_: Any, **__: Any) -> None:
 
 
 def _define_double(op: Any, shapes: Callable[..., Any], *spellings: Any) -> Any:
-    name, signature = op.overloadpacket.__name__, str(compat.schema(op))
+    name, signature = op.__name__.replace(".", "_"), str(compat.schema(op))
     _LIBRARY.define(name + signature[signature.index("(") :])
     double = getattr(torch.ops.stretto_trace, name).default
     torch.library.register_fake(double, shapes, lib=_LIBRARY)
@@ -149,6 +149,28 @@ _define_double(aten.take_along_dim.default, _taken_shape, torch.take_along_dim, 
 _GRID = _define_double(aten.affine_grid_generator.default, _grid_shape, torch.affine_grid_generator)
 _DOUBLES[torch.nn.functional.affine_grid] = lambda theta, size, align_corners: _GRID(theta, size, bool(align_corners))
 _DOUBLES |= dict.fromkeys((torch.max_pool1d, torch.nn.functional.max_pool1d), _max_pool1d)
+
+
+def _fake_quantize(x: torch.Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Any:
+    double = _FAKE_BY_TENSORS if isinstance(scale, torch.Tensor) else _FAKE_BY_NUMBERS
+    return double(x, scale, zero_point, quant_min, quant_max)
+
+
+def _same_shape(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return torch.empty_like(x)
+
+
+# These have no rule for dynamic shapes.
+_FAKE_BY_NUMBERS, _FAKE_BY_TENSORS, _FAKE_BY_CHANNEL = (
+    _define_double(op, _same_shape, op)
+    for op in (
+        aten.fake_quantize_per_tensor_affine.default,
+        aten.fake_quantize_per_tensor_affine.tensor_qparams,
+        aten.fake_quantize_per_channel_affine.default,
+    )
+)
+_DOUBLES[torch.fake_quantize_per_tensor_affine] = _fake_quantize
+_DOUBLES[torch.fake_quantize_per_channel_affine] = _FAKE_BY_CHANNEL
 
 
 class Interceptor(TorchFunctionMode):

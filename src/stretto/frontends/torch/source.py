@@ -35,6 +35,8 @@ class Source:
     device: torch.device
     loose: frozenset[str] = frozenset()
     optional: frozenset[str] = frozenset()
+    example: tuple[Any, ...] | None = None
+    """The leaves of the example call, if there was one with data."""
 
     def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(leaves)
@@ -152,7 +154,8 @@ def _from_module(
     if any(weight.is_meta for weight in weights):
         raise StrettoError("The model's weights are on the meta device. Load real ones before compiling.")
     device = next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
-    return Source(module, signature, len(args), device, frozenset(dims.loose), frozenset(dims.optional))
+    example = None if invented or any(tensor.is_meta for tensor in tensors) else tuple(leaves)
+    return Source(module, signature, len(args), device, frozenset(dims.loose), frozenset(dims.optional), example)
 
 
 def _dense(leaf: Any) -> Any:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from stretto.ir import layers
 from stretto.ir.dtypes import DType
 from stretto.ir.graph import Tensor
-from stretto.ir.sizes import Expr, Shape
+from stretto.ir.sizes import Expr, Shape, Size
 from stretto.trt.network import Network, emits
 
 
@@ -23,13 +25,16 @@ def size_value(net: Network, op: layers.SizeValue) -> Any:
     return net.scalar(op.size)
 
 
-@emits(layers.Iota)
-def iota(net: Network, op: layers.Iota) -> Any:
-    linspace = net.library.member("FillOperation", "linspace")
-    layer = net.trt.add_fill((1,), linspace, net.library.dtype(DType.INT64))
-    for index, tensor in enumerate((net.shape((op.length,)), net.integers(0), net.integers([1]))):
+def _range(net: Network, length: Size, dtype: DType) -> Any:
+    layer = net.trt.add_fill((1,), net.library.member("FillOperation", "linspace"), net.library.dtype(dtype))
+    for index, tensor in enumerate((net.shape((length,)), net.numbers(0, dtype), net.numbers([1], dtype))):
         layer.set_input(index, tensor)
     return layer
+
+
+@emits(layers.Iota)
+def iota(net: Network, op: layers.Iota) -> Any:
+    return _range(net, op.length, DType.INT64)
 
 
 @emits(layers.Cast)
@@ -59,15 +64,19 @@ def select(net: Network, op: layers.Select, condition: Tensor, yes: Tensor, no: 
     return net.trt.add_select(net[condition], net[yes], net[no])
 
 
+def _reshaped(net: Network, x: Any, shape: Shape) -> Any:
+    layer = net.trt.add_shuffle(x)
+    layer.zero_is_placeholder = False
+    if _dynamic(shape):
+        layer.set_input(1, net.shape(shape))
+    else:
+        layer.reshape_dims = shape
+    return layer
+
+
 @emits(layers.Reshape)
 def reshape(net: Network, op: layers.Reshape, x: Tensor) -> Any:
-    layer = net.trt.add_shuffle(net[x])
-    layer.zero_is_placeholder = False
-    if _dynamic(op.shape):
-        layer.set_input(1, net.shape(op.shape))
-    else:
-        layer.reshape_dims = op.shape
-    return layer
+    return _reshaped(net, net[x], op.shape)
 
 
 @emits(layers.Transpose)
@@ -119,7 +128,7 @@ def reduce(net: Network, op: layers.Reduce, x: Tensor) -> Any:
 
 @emits(layers.CumSum)
 def cumsum(net: Network, op: layers.CumSum, x: Tensor) -> Any:
-    axis = net.integers(op.axis, DType.INT32)
+    axis = net.numbers(op.axis, DType.INT32)
     return net.trt.add_cumulative(net[x], axis, net.library.member("CumulativeOperation", "sum"), False, False)
 
 
@@ -154,12 +163,38 @@ def matmul(net: Network, op: layers.MatMul, a: Tensor, b: Tensor) -> Any:
     )
 
 
-@emits(layers.CausalAttention)
-def causal_attention(net: Network, op: layers.CausalAttention, q: Tensor, k: Tensor, v: Tensor) -> Any:
-    softmax = net.library.member("AttentionNormalizationOp", "softmax")
-    layer = net.trt.add_attention(net[q], net[k], net[v], softmax, True)
-    layer.decomposable = True  # Float32 and unusual head sizes have no fused kernel.
-    return layer
+@emits(layers.WideMatMul)
+def wide_matmul(net: Network, op: layers.WideMatMul, a: Tensor, b: Tensor) -> Any:
+    product = matmul(net, layers.MatMul(transpose_b=True), a, b)
+    return net.trt.add_cast(product.get_output(0), net.library.dtype(DType.FLOAT32))
+
+
+@emits(layers.QuantizedMatMul)
+def quantized_matmul(net: Network, op: layers.QuantizedMatMul, a: Tensor, b: Tensor) -> Any:
+    def rounded(x: Tensor, scale: float) -> Any:
+        factor = net.numbers(scale, x.dtype)
+        narrow = net.trt.add_quantize(net[x], factor, net.library.member("DataType", op.kind)).get_output(0)
+        return net.trt.add_dequantize(narrow, factor, net.library.dtype(x.dtype)).get_output(0)
+
+    net.quantized, operation = True, net.library.api.MatrixOperation
+    return net.trt.add_matrix_multiply(
+        rounded(a, op.a_scale), operation.NONE, rounded(b, op.b_scale), operation.TRANSPOSE
+    )
+
+
+@emits(layers.HideLater)
+def hide_later(net: Network, op: layers.HideLater, scores: Tensor) -> Any:
+    """Only with two ranges of its own does this go inside attention's kernel."""
+    ones = (1,) * (scores.rank - 2)
+
+    def positions(length: Size, shape: Shape) -> Any:
+        return _reshaped(net, _range(net, length, DType.INT32).get_output(0), shape).get_output(0)
+
+    queries, keys = positions(op.rows, (*ones, op.rows, 1)), positions(op.columns, (*ones, 1, op.columns))
+    later = net.trt.add_elementwise(queries, keys, net.library.member("ElementWiseOperation", "less"))
+    return net.trt.add_select(
+        later.get_output(0), net.numbers(np.full((*ones, 1, 1), -np.inf), scores.dtype), net[scores]
+    )
 
 
 def _place(layer: Any, op: layers.Window) -> Any:
