@@ -72,8 +72,7 @@ def main():
     # What the float32 samples at fixed sizes gave. With one sample of each dtype, that is the headline.
     float32 = count(
         [r for r in entry if not r.dynamic and "float32" in (r.dtypes or ["float32"])]
-        or (entry
-        and [Result("", "left out")])
+        or (entry and [Result("", "left out")])
         for entry in by_entry
     )
     print(f"\n{machine}\n{'':20} {'entries':>8} {'samples':>8} {'entries in float32 at fixed sizes':>34}")

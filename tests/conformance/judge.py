@@ -54,6 +54,26 @@ class _BiasAfterRounding(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class _AsTF32(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        count = 3 if "attention" in name else 2 if name in ("mm", "bmm", "addmm", "baddbmm") else 0
+        first = name in ("addmm", "baddbmm")
+        rounded = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for x in args[first : first + count]]
+        return op(*args[:first], *rounded, *args[first + count :], **(kwargs or {}))
+
+
+def _moved_by_tf32(sample):
+    """The most that eager's own results change when the operands of its products are rounded to TF32."""
+    with _AsTF32():
+        rounded = sample.eager()
+    return max(
+        _largest(a - b)
+        for a, b in zip(tensors_in(rounded), tensors_in(sample.eager()), strict=True)
+        if a.is_floating_point()
+    )
+
+
 def _references(name, sample):
     """Eager's answers: on the CPU, on the GPU, and in float64, where they differ by eager's own rounding."""
     yield sample.eager()
@@ -86,6 +106,8 @@ def _close(got, want, name, sample):
     if GPU and real == torch.float32 and table.rules(name, "tf32", sample.dtype):
         operand = max((_largest(t) for t in sample.tensors if t.is_floating_point()), default=0)
         absolute = max(absolute, TF32 * max(_largest(want), operand**2))
+    if GPU and table.rules(name, "magnified tf32", sample.dtype):
+        absolute = max(absolute, 2 * _moved_by_tf32(sample))
     if table.rules(name, "poles", sample.dtype):
         want = want.where(~(got.isinf() & (sample.tensors[0].cpu() % 1 == 0)), got)
     return torch.isclose(got, want, rtol=relative, atol=absolute, equal_nan=True)

@@ -39,6 +39,8 @@ TABLE = [
          "addmm* addmv addbmm baddbmm bmm mm mv dot vdot matmul __rmatmul__ einsum inner tensordot cov corrcoef "
          "linalg.multi_dot linalg.matrix_power F.linear* F.bilinear F.conv* F.scaled_dot_product_attention "
          "F.multi_head_attention_forward"),
+    Rule("magnified tf32", "a softmax magnifies that rounding, so twice what it does to eager is allowed",
+         "F.multi_head_attention_forward", (torch.float32,)),
     Rule("late bias", "TensorRT rounds a product before it adds the bias, and a softmax magnifies that one rounding",
          "F.multi_head_attention_forward", HALVES),
     Rule("poles", "at a negative whole number it is infinite, where eager gives a large number of rounding error",

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from stretto.ir import layers
+from stretto.trt import build
+from stretto.trt.lookalikes import lookalikes
 from tests.core.test_rewrites import layers_of
 from tests.harness import TOLERANCE, check, sample
 
@@ -71,3 +73,34 @@ def round_trips(dtype):
 def test_float32_work_between_half_products(name, dtype):
     model, shape = round_trips(dtype)[name]
     check(model, sample(2, *shape), sample(1, *shape), shapes=[["1..3", *shape]])
+
+
+class Gated(torch.nn.Module):
+    """Two depthwise convolutions that TensorRT fuses alike, of which one feeds a gate."""
+
+    def __init__(self):
+        super().__init__()
+        conv = torch.nn.Conv2d
+        self.down, self.widen, self.mix = conv(32, 32, 5, 2, 2, groups=32), conv(32, 64, 1), conv(64, 64, 1)
+        self.first, self.second = (conv(64, 64, 5, padding=2, groups=64) for _ in range(2))
+        self.gates, self.last = torch.nn.ModuleList(conv(n, n, 1) for n in (32, 64)), conv(64, 8, 3)
+        self.gains = torch.nn.Parameter(torch.rand(4, 1) + 2)
+
+    def forward(self, x):
+        def gated(x, index):
+            return x * self.gates[index](x.mean((2, 3), keepdim=True)).sigmoid()
+
+        def active(x, index):
+            return torch.nn.functional.hardswish(x) * self.gains[index] + self.gains[index] / 10
+
+        x = gated(active(self.first(active(self.widen(gated(self.down(x), 0)), 0)), 1), 1)
+        return self.last(active(self.second(active(self.mix(x), 2)), 3))
+
+
+@pytest.mark.oldest
+def test_fused_kernels_that_tensorrt_would_confuse_are_kept_apart():
+    calls = [sample(b, 32, h, w).half() for b, h, w in [(2, 8, 12), (1, 32, 32)]]
+    fast = check(Gated().half().eval(), *calls, shapes=["1..4,32,8..32/2,8..32/2"])
+    (engine,) = fast._program.variants[0].engines()
+    assert lookalikes(build._build(engine.graph, fast._program.tensorrt)) == {(5, 5, 64)}
+    assert not lookalikes(engine.plan)

@@ -1,4 +1,4 @@
-"""Folds into a convolution whatever is linear around it, in float32.
+"""Folds into a convolution whatever is linear around it, in float64.
 
 batch_norm(conv(x, w, b)) * gain + shift              ->    conv(x, w', b')
 conv(x, w3x3) + conv(x, w1x1) + batch_norm(x)         ->    conv(x, w3x3', b')
@@ -28,7 +28,7 @@ class _Linear:
     conv: Node | None = None
 
     def then(self, scale: torch.Tensor, shift: torch.Tensor) -> "_Linear":
-        kernel = self.kernel * scale.reshape(-1, *[1] * (self.kernel.ndim - 1))
+        kernel = self.kernel.cpu() * scale.reshape(-1, *[1] * (self.kernel.ndim - 1))
         return replace(self, kernel=kernel, bias=self.bias * scale + shift)
 
     def centred(self) -> tuple[Any, ...] | None:
@@ -46,7 +46,7 @@ def _sum(a: _Linear, b: _Linear) -> _Linear | None:
     a, b = sorted((a, b), key=lambda form: (form.conv is None, -form.kernel.numel()))
     if a.x is not b.x or a.conv is None or (geometry := a.centred()) is None:
         return None
-    kernel, (outputs, inputs, *window) = b.kernel, a.kernel.shape
+    kernel, (outputs, inputs, *window) = b.kernel.cpu().double(), a.kernel.shape
     if b.conv is None and set(geometry[0]) == {1} and outputs == a.x.shape[1]:
         diagonal = torch.eye(inputs, device="cpu").repeat(outputs // inputs, 1)
         kernel = (diagonal * kernel[:, None]).reshape(outputs, inputs, *[1] * len(window))
@@ -56,11 +56,13 @@ def _sum(a: _Linear, b: _Linear) -> _Linear | None:
     if min(margins) < 0:
         return None
     padded = F.pad(kernel, [margin for margin in reversed(margins) for _ in range(2)])
-    return replace(a, kernel=a.kernel + padded, bias=a.bias + b.bias)
+    return replace(a, kernel=a.kernel.cpu() + padded, bias=a.bias + b.bias)
 
 
 def _wide(var: Var | None, default: float) -> torch.Tensor:
-    return torch.tensor([default], device="cpu") if var is None or var.data is None else var.data.float().cpu()
+    if var is None or var.data is None:
+        return torch.tensor([default], dtype=torch.float64, device="cpu")
+    return var.data.cpu().double()
 
 
 def _per_channel(operand: Any, result: Var) -> torch.Tensor | None:
@@ -78,7 +80,7 @@ class _Folding:
     def taken(self, operand: Any, like: Var) -> _Linear | None:
         """The form of an operand that has no other reader."""
         alike = isinstance(operand, Var) and (operand.dtype, operand.shape) == (like.dtype, like.shape)
-        return self.forms.pop(operand, None) if alike and self.uses[operand] == 1 else None
+        return self.forms.get(operand) if alike else None
 
     def form(self, node: Node) -> _Linear | None:
         if getattr(node.op, "overloadpacket", None) in _CONVOLUTIONS:
@@ -89,7 +91,7 @@ class _Folding:
                 or not x.dtype.is_floating_point
             ):
                 return None
-            return _Linear(x, _wide(weight, 0), _wide(bias, 0).expand(weight.shape[0]), node)
+            return _Linear(x, weight.data, _wide(bias, 0).expand(weight.shape[0]), node)
         if node.op in _NORMS:
             x, gain, shift, mean, variance = node.args[:5]
             frozen = not node.named_args.get("training") and all(var.data is not None for var in node.inputs[1:])
@@ -110,17 +112,20 @@ class _Folding:
 
     def fold(self, node: Node, renamed: dict[Var, Var]) -> list[Node]:
         form = None if node.refusal else self.form(node)
-        if form is None or form.x.dtype == torch.float64:
+        for var in node.inputs:
+            self.forms.pop(var, None)
+        if form is None:
             return [node]
-        folded = [data.to(form.x.dtype) for data in (form.kernel, form.bias)]
-        if not all(data.isfinite().all() for data in folded):
-            return [node]
-        self.forms[node.results[0]] = form
-        if form.conv in (None, node):
-            return [node]
-        assert form.conv
-        args = (form.x, *map(Var.constant, folded), *form.conv.args[3:])
-        return [replace(form.conv, args=args, results=node.results[:1])]
+        if form.conv and form.conv is not node:
+            folded = [data.to(form.x.dtype) for data in (form.kernel, form.bias)]
+            if not all(data.isfinite().all() for data in folded):
+                return [node]
+            node = replace(
+                form.conv, args=(form.x, *map(Var.constant, folded), *form.conv.args[3:]), results=node.results[:1]
+            )
+        if self.uses[node.results[0]] == 1:
+            self.forms[node.results[0]] = form
+        return [node]
 
 
 def fold_into_convolutions(graph: AtenGraph) -> AtenGraph:

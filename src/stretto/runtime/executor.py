@@ -117,8 +117,10 @@ class Executor:
             if step not in self._cpu_only:
                 try:
                     return run_op(step.op, args, self._device)
-                except NotImplementedError:  # It, or an op inside it, has no kernel for the GPU.
-                    self._cpu_only.add(step)
+                except RuntimeError as error:
+                    if not isinstance(error, NotImplementedError) and "not supported" not in str(error):
+                        raise
+                    self._cpu_only.add(step)  # It, or an op inside it, has no kernel for this dtype on the GPU.
             results = run_op(step.op, map_leaves(lambda x: _moved(x, _CPU), args), _CPU)
             return [_moved(result, self._device) for result in results]
 

@@ -1,5 +1,6 @@
 """Engines of their own for the sizes that a dynamic model is called at most."""
 
+import ctypes
 import threading
 import warnings
 from collections import Counter
@@ -59,5 +60,6 @@ class HotSizes:
                 executor = load(variant.with_engines(specialized))
                 torch.cuda.current_stream().synchronize()
             self.ready[key] = executor
+            ctypes.CDLL(None).malloc_trim(0)  # Else this thread's heap keeps what compiling kernels freed.
         except (StrettoError, torch.OutOfMemoryError) as error:
             warnings.warn(f"Calls at {point} stay on the dynamic engine: {error}", StrettoWarning, stacklevel=1)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from stretto.errors import BuildError, StrettoError
 from stretto.ir.graph import Graph
+from stretto.trt.lookalikes import lookalikes, unfused
 
 
 class _Worker:
@@ -89,6 +90,20 @@ def _take(module: str) -> _Worker:
 def build(graph: Graph, module: str) -> bytes:
     """The plan for `graph`. Raises `BuildError` if TensorRT refuses it or crashes."""
     graph.verify()
+    plan, apart = _build(graph, module), set[tuple[int, ...]]()
+    while graph.dynamic and (found := lookalikes(plan)):
+        if found <= apart:
+            raise BuildError("it fuses two layers in a way that gives wrong results")
+        apart |= found
+        del plan
+        try:
+            plan = _build(unfused(graph, apart), module)
+        except BuildError as error:
+            raise BuildError(str(error)) from None  # Its layer is counted in the other graph.
+    return plan
+
+
+def _build(graph: Graph, module: str) -> bytes:
     worker = _take(module)
     try:
         plan, error = worker.exchange(graph)

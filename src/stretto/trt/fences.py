@@ -48,6 +48,13 @@ def _past_of(layer: Layer, pasts: dict[Tensor, _Past]) -> _Past:
     return result
 
 
+def fence(x: Tensor, origin: str) -> list[Layer]:
+    """Layers whose last gives `x` again."""
+    axis = max(range(x.rank), key=lambda axis: sizes.tuned(x.shape[axis]))  # One of size 1 would vanish.
+    places = Layer.of(layers.Iota(x.shape[axis]), [], origin)
+    return [places, Layer.of(layers.Gather(axis), [x, *places.outputs], origin)]
+
+
 def fenced(graph: Graph) -> Graph:
     pasts: dict[Tensor, _Past] = {}
     made: list[Layer] = []
@@ -55,10 +62,8 @@ def fenced(graph: Graph) -> Graph:
         bodies = {name: fenced(value) for name, value in layer.op.attributes().items() if isinstance(value, Graph)}
         narrows = isinstance(layer.op, layers.Cast) and layer.op.dtype in HALVES
         if narrows and pasts.get(x := layer.inputs[0]) == _ALL and x.rank:
-            axis = max(range(x.rank), key=lambda axis: sizes.tuned(x.shape[axis]))  # One of size 1 would vanish.
-            places = Layer.of(layers.Iota(x.shape[axis]), [], layer.origin)
-            fence = Layer.of(layers.Gather(axis), [x, *places.outputs], layer.origin)
-            made += [places, fence, dataclasses.replace(layer, inputs=fence.outputs)]
+            made += fence(x, layer.origin)
+            made.append(dataclasses.replace(layer, inputs=made[-1].outputs))
         else:
             pasts |= dict.fromkeys(layer.outputs, _past_of(layer, pasts))
             made.append(dataclasses.replace(layer, op=dataclasses.replace(layer.op, **bodies)) if bodies else layer)
