@@ -70,6 +70,21 @@ def stretto(model, inputs):
     return {"Stretto": lambda: fast(*inputs)}
 
 
+def stretto_in(model, inputs, precision):
+    import stretto
+
+    fast = stretto.compile(model, inputs, precision=precision, calibration=[inputs], fallback=False)
+    return {precision: lambda: fast(*inputs)}
+
+
+def stretto_tuned(model, inputs):
+    import stretto
+
+    fast = stretto.compile(model, inputs, tune=True)
+    print(*fast.report.notes, sep="\n", flush=True)
+    return {"tuned": lambda: fast(*inputs)}
+
+
 def stretto_dynamic(model, inputs, listed):
     """For a text model: any batch and length, with or without a static engine for the size in hand."""
     import stretto

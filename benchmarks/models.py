@@ -87,17 +87,25 @@ def gpt2(batch, device):
     return Encoder(GPT2Model(GPT2Config(use_cache=False))).to(device), tokens(batch, 512, device)
 
 
-def llama_decode(batch, device, layers=8):
-    """480 million parameters, and a cache of 256 tokens."""
+def llama():
+    """480 million parameters."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
-    model = Decoder(LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes)), batch, 256)
-    return model.to(device), (torch.randint(32000, (batch, 1)).to(device), torch.tensor([200]).to(device))
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes))
+
+
+def llama_prefill(batch, device):
+    return Encoder(llama().model).to(device), tokens(batch, 512, device)
+
+
+def llama_decode(batch, device):
+    token, position = torch.randint(32000, (batch, 1)), torch.tensor([200])
+    return Decoder(llama(), batch, 256).to(device), (token.to(device), position.to(device))
 
 
 STATIC = ["resnet50", "mobilenet_v3", "vit", "bert", "gpt2"]
-MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2, llama_decode)}
+MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2, llama_prefill, llama_decode)}
 
 
 def make(name, batch, dtype=torch.float16, device="cuda"):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stretto
+from stretto import reference
 from stretto.ir import layers
 from stretto.trt.rows import by_rows
 from tests.harness import TF32, check, sample
@@ -204,3 +205,20 @@ def test_parallel_convolutions_become_one_where_their_windows_agree(groups, stri
     calls = sample(2, 4, 6, 7), sample(2, 4, 9, 4)
     fast = check(Branches(groups, stride, other).eval(), *calls, shapes=["2,4,4..9,4..9"], float32=TF32 * 2)
     assert (len(layers_of(fast, layers.Conv)), len(layers_of(fast, layers.Binary))) == (count, count - 1)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_folded_bias_that_cancels_the_sum_is_not_rounded(precision):
+    model = nn.Sequential(nn.Conv2d(64, 64, 1, bias=False), nn.BatchNorm2d(64)).eval()
+    model[0].weight.data, x = 1 + sample(64, 64, 1, 1) / 10, 0.25 + sample(8, 64, 4, 4) / 16
+    model[1].running_mean, model[1].running_var = model[0].weight.sum((1, 2, 3)).detach() / 4, torch.rand(64) / 9 + 0.2
+    model, x = (
+        model.half() if precision is None else model.half().float(),
+        x.half() if precision is None else x.half().float(),
+    )
+    (engine,) = stretto.compile(model, x, precision=precision)._program.variants[0].engines()
+    kernel, bias = (
+        reference.layers.constant(layer.op, {}).double() for layer in engine.graph.layers if not layer.inputs
+    )
+    exact = model.double()(x.double()).detach()
+    assert (F.conv2d(x.double(), kernel, bias) - exact).abs().mean() < 1.5e-3  # A rounded bias alone is 5e-3 off.

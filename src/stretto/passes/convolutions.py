@@ -5,6 +5,7 @@ conv(x, w3x3) + conv(x, w1x1) + batch_norm(x)         ->    conv(x, w3x3', b')
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +31,14 @@ class _Linear:
     def then(self, scale: torch.Tensor, shift: torch.Tensor) -> "_Linear":
         kernel = self.kernel.cpu() * scale.reshape(-1, *[1] * (self.kernel.ndim - 1))
         return replace(self, kernel=kernel, bias=self.bias * scale + shift)
+
+    def with_bias_in(self, dtype: torch.dtype) -> "_Linear":
+        """Each channel scaled by less than one rounding, so that its bias needs none in `dtype`.
+
+        A folded bias mostly cancels the sum that it is added to, and rounding it doubles ResNet-50's error.
+        """
+        ratio = self.bias.to(dtype) / self.bias
+        return self.then(ratio.where((ratio - 1).abs() <= torch.finfo(dtype).eps, 1), _wide(None, 0))
 
     def centred(self) -> tuple[Any, ...] | None:
         """The stride and groups, if each window has its output's pixel in the middle."""
@@ -73,8 +82,8 @@ def _per_channel(operand: Any, result: Var) -> torch.Tensor | None:
 
 
 class _Folding:
-    def __init__(self, graph: AtenGraph) -> None:
-        self.uses = graph.uses()
+    def __init__(self, graph: AtenGraph, narrowed: Callable[[Node], torch.dtype | None]) -> None:
+        self.uses, self.narrowed = graph.uses(), narrowed
         self.forms: dict[Var, _Linear] = {}
 
     def taken(self, operand: Any, like: Var) -> _Linear | None:
@@ -117,7 +126,8 @@ class _Folding:
         if form is None:
             return [node]
         if form.conv and form.conv is not node:
-            folded = [data.to(form.x.dtype) for data in (form.kernel, form.bias)]
+            final = form.with_bias_in((form.x.dtype == torch.float32 and self.narrowed(form.conv)) or form.x.dtype)
+            folded = [data.to(form.x.dtype) for data in (final.kernel, final.bias)]
             if not all(data.isfinite().all() for data in folded):
                 return [node]
             node = replace(
@@ -128,5 +138,6 @@ class _Folding:
         return [node]
 
 
-def fold_into_convolutions(graph: AtenGraph) -> AtenGraph:
-    return graph.rewritten(_Folding(graph).fold)
+def fold_into_convolutions(graph: AtenGraph, narrowed: Callable[[Node], torch.dtype | None]) -> AtenGraph:
+    """`narrowed` gives the half type that a float32 convolution will run in, if any."""
+    return graph.rewritten(_Folding(graph, narrowed).fold)

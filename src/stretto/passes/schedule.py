@@ -18,7 +18,8 @@ from stretto.passes.quantized import recognize_int8, rounds
 
 def optimize(graph: AtenGraph, half: torch.dtype | None, stays_wide: Callable[[Node], bool]) -> AtenGraph:
     """With `half`, float32 is narrowed to it where that is safe, except in nodes that `stays_wide`."""
-    graph = recognize_linears(recognize_gelu(fold_into_convolutions(fold_constants(graph, keep=rounds))))
+    graph = fold_into_convolutions(fold_constants(graph, keep=rounds), lambda node: None if stays_wide(node) else half)
+    graph = recognize_linears(recognize_gelu(graph))
     return fold_constants(lower_precision(graph, half, stays_wide), keep=rounds) if half else graph
 
 
