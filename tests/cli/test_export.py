@@ -45,7 +45,7 @@ def test_the_plan_runs_from_its_description_alone(pair):
     runtime = trt.api.Runtime(trt.logger)
     engine = runtime.deserialize_cuda_engine(Path("pair.plan").read_bytes())
     kernels = trt.new_kernel_cache(engine)
-    context, _config = trt.new_context(engine, kernels, specialize=False)
+    context, _config = trt.new_context(engine, kernels)
     inputs, outputs = {"ids": torch.randint(10, (3, 5)).cuda(), "x": torch.randn(3, 4).cuda()}, {}
     for port in described["inputs"]:
         context.set_input_shape(port["name"], inputs[port["argument"]].shape)

@@ -104,3 +104,11 @@ def test_fused_kernels_that_tensorrt_would_confuse_are_kept_apart():
     (engine,) = fast._program.variants[0].engines()
     assert lookalikes(build._build(engine.graph, fast._program.tensorrt)) == {(5, 5, 64)}
     assert not lookalikes(engine.plan)
+
+
+@pytest.mark.gpu
+def test_a_fault_that_is_not_known_is_found_by_trying_the_engine(monkeypatch):
+    monkeypatch.setattr(build, "lookalikes", lambda plan: set())
+    calls = [sample(b, 32, h, w).half() for b, h, w in [(2, 8, 12), (1, 32, 32)]]
+    fast = check(Gated().half().eval(), *calls, shapes=["1..4,32,8..32/2,8..32/2"], cache=False)
+    assert len(fast.report.engines) > 1 and "gave wrong results" in fast.report.notes[0]

@@ -1,4 +1,4 @@
-"""Where to cut a very long engine. TensorRT's build time grows with the square of the number of layers."""
+"""Where to cut an engine that is too long. TensorRT's build time grows with the square of the number of layers."""
 
 import itertools
 import math
@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from stretto.ir.graph import Layer
 
 MAX_LAYERS = 3000
-"""An engine with more, not counting constants, is cut. That is some 70 layers of BERT, or 35 of Llama."""
+"""An engine with more, not counting constants, is cut. That is some 70 layers of BERT."""
 PIECE = 800
 
 
-def places_to_cut(layers: Sequence[Layer]) -> list[Layer]:
+def places_to_cut(layers: Sequence[Layer], longest: int) -> set[Layer]:
     """The layers that should begin new engines: about evenly spread, and where the fewest tensors would cross."""
-    if len(layers) <= MAX_LAYERS:
-        return []
+    # The layers of one op count on being fused.
+    between_ops = [index for index in range(1, len(layers)) if layers[index].origin != layers[index - 1].origin]
+    if len(layers) <= longest or not between_ops:
+        return set()
     last_read = {tensor: index for index, layer in enumerate(layers) for tensor in layer.inputs}
     change = [0] * (len(layers) + 1)
     for index, layer in enumerate(layers):
@@ -22,13 +24,9 @@ def places_to_cut(layers: Sequence[Layer]) -> list[Layer]:
             change[index + 1] += 1
             change[last_read.get(tensor, index) + 1] -= 1
     crossing = list(itertools.accumulate(change))
-    length = len(layers) // math.ceil(len(layers) / PIECE)
+    length = len(layers) // math.ceil(len(layers) / min(longest, PIECE))
 
     def near(target: int) -> Layer:
-        places = range(target - length // 4, target + length // 4 + 1)
-        # The layers of one op count on being fused.
-        return layers[
-            min(places, key=lambda i: (layers[i].origin == layers[i - 1].origin, crossing[i], abs(i - target)))
-        ]
+        return layers[min(between_ops, key=lambda i: (max(abs(i - target), length // 4), crossing[i], abs(i - target)))]
 
-    return [near(target) for target in range(length, len(layers) - length // 2, length)]
+    return {near(target) for target in range(length, len(layers) - length // 2, length)}

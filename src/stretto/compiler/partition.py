@@ -150,15 +150,23 @@ def _carrier(size: Expr) -> Tensor:
 
 
 def partition(
-    graph: AtenGraph, lowered: Lowered, condition: Condition, tree: Tree, block: Callable[[AtenGraph], Variant]
+    graph: AtenGraph,
+    lowered: Lowered,
+    condition: Condition,
+    tree: Tree,
+    block: Callable[[AtenGraph], Variant],
+    longest: int,
 ) -> Variant:
-    """The steps of a variant, with no plans yet. `block` compiles a body that the host must run."""
+    """The steps of a variant, with no plans yet. `block` compiles a body that the host must run.
+
+    An engine of more than `longest` layers is cut.
+    """
     cut = _Partition(graph, lowered)
     engines: defaultdict[int, list[Layer]] = defaultdict(list)
     for layer in cut.layers:
         if layer.outputs[0] not in cut.floating:
             engines[cut.stage[layer.outputs[0]]].append(layer)
-    if cuts := {layer for layers in engines.values() for layer in places_to_cut(layers)}:
+    if cuts := {layer for layers in engines.values() for layer in places_to_cut(layers, longest)}:
         cut = _Partition(graph, lowered, cuts)
     in_pytorch = {stage: [cut.host_step(node, block) for node in nodes] for stage, nodes in cut.nodes.items()}
     outputs = tuple(map(cut.result, graph.outputs))

@@ -1,7 +1,7 @@
 """The stages of a compile, in order."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 
 from stretto.aten.fused import Fused
 from stretto.aten.graph import AtenGraph, Node
+from stretto.compiler import cuts
 from stretto.compiler.blame import blame
 from stretto.compiler.calibration import Calibration, calibrate
 from stretto.compiler.decompose import Decomposer
@@ -17,6 +18,7 @@ from stretto.compiler.lowering import lower
 from stretto.compiler.options import HALF_TYPES, Options, selects
 from stretto.compiler.partition import partition
 from stretto.compiler.progress import Announce, progress
+from stretto.compiler.proof import is_miscompiled
 from stretto.compiler.quantization import quantized, summary
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Capture, Path, capture
@@ -34,15 +36,15 @@ from stretto.runtime.tree import LEAF
 from stretto.spelling import spelled
 from stretto.trt import build, library
 
-MAX_BUILD_FAILURES = 8
-"""After this many ops have been blamed for a failed build, the fault is more likely the installation's."""
+MAX_BUILD_FAILURES = 12
+"""After this many tries, the fault is more likely the installation's."""
 
 
 class _Compilation:
-    def __init__(
-        self, options: Options, build: Callable[[Graph], bytes], calibration: Calibration | None, announce: Announce
-    ) -> None:
-        self.options, self.build, self.calibration, self.announce = options, build, calibration, announce
+    def __init__(self, compiler: "Compiler", options: Options, builds: bool, announce: Announce) -> None:
+        self.tensorrt, self.store, self.calibration = compiler.tensorrt, compiler.store, compiler.calibration
+        self.options, self.builds, self.announce = options, builds, announce
+        self.was_cut = False
         self.decompose = Decomposer()
         self.engines: list[EngineReport] = []
         self.fallbacks: list[Fallback] = []
@@ -50,6 +52,9 @@ class _Compilation:
         self.rewrites: dict[str, bool] = {}
         self.products: list[tuple[str, bool]] = []
         """Where each product that could run in 8 bits is, and whether it does."""
+
+    def build(self, graph: Graph) -> bytes:
+        return plan_for(graph, self.tensorrt, self.store) if self.builds else b""
 
     def variant(self, path: Path, alone: bool) -> Variant:
         self.announce("Converting ops")
@@ -68,7 +73,7 @@ class _Compilation:
         def block(body: AtenGraph) -> Variant:
             return self._compile(Path(replace(body, checks=graph.checks), LEAF, True), "in a branch or loop")
 
-        plain = False
+        plain, longest = False, cuts.MAX_LAYERS
         for _ in range(MAX_BUILD_FAILURES):
             with spelled(self.options.flipped, plain) as spelling:
                 lowered = lower(fuse(graph), self.decompose)
@@ -81,7 +86,7 @@ class _Compilation:
             ]
             if fallbacks and not self.options.fallback:
                 raise _no_fallback_allowed(fallbacks)
-            variant = partition(graph, lowered, path.condition, path.tree, block)
+            variant = partition(graph, lowered, path.condition, path.tree, block, longest)
             variant, products = self._quantized(variant, graph)
             engines: list[EngineReport] = []
             steps: list[Step] = []
@@ -96,12 +101,23 @@ class _Compilation:
                 else:
                     graph = self._without_culprit(graph, step, error)
                 continue
+            built = (step for step in steps if isinstance(step, EngineStep))
+            if wrong := next(filter(self._is_miscompiled, built), None):
+                # Each op alone is known to be right, and smaller engines fuse less.
+                longest = max(1, min(longest, sum(bool(layer.inputs) for layer in wrong.graph.layers)) // 2)
+                failure = BuildError("its engines give wrong results when sizes vary")
+                continue
+            self.was_cut |= longest < cuts.MAX_LAYERS
             self.borrowed += lowered.borrowed
             self.engines += engines
             self.fallbacks += fallbacks
             self.products += products
             return replace(variant, steps=tuple(steps))
         raise BuildError(f"TensorRT keeps failing to build this model: {failure}. Try another release of it.")
+
+    def _is_miscompiled(self, step: EngineStep) -> bool:
+        self.announce("Trying the engine")
+        return self.builds and is_miscompiled(step, self.build, self.tensorrt, self.store)
 
     def _quantized(self, variant: Variant, graph: AtenGraph) -> tuple[Variant, list[tuple[str, bool]]]:
         kind, calibration = self.options.eight_bits, self.calibration
@@ -162,46 +178,42 @@ class Compiler:
         self.signature, self.captured, self.store = signature, captured, store
         self.rewrites: dict[str, bool] = {}
         """Those that the last build had a place for, and whether it made them."""
-        self._tensorrt = library.choose(torch.cuda.is_available())
-        self._calibration: Calibration | None = None
+        self.tensorrt = library.choose(torch.cuda.is_available())
+        self.calibration: Calibration | None = None
 
     def calibrate(self, options: Options, calls: Iterable[list[Any]]) -> None:
         with progress() as announce:
-            program, _ = self._program(options, lambda graph: b"", announce)
+            program, _ = self._program(options, False, announce)
             announce("Calibrating")
             with torch.no_grad(), without_autocast():
                 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-                self._calibration = calibrate(program, calls, device)
+                self.calibration = calibrate(program, calls, device)
 
     def build(self, options: Options, quiet: bool = False) -> Program:
-        if options.eight_bits and self._calibration is None:
+        if options.eight_bits and self.calibration is None:
             raise StrettoError(
                 f"In {options.precision}, scales come from sample inputs, and there are none for these weights. "
                 "Call `stretto.compile` on the model, with a few dozen real inputs as `calibration`."
             )
         with progress(quiet) as announce:
-            program, compilation = self._program(
-                options, partial(plan_for, tensorrt=self._tensorrt, store=self.store), announce
-            )
+            program, compilation = self._program(options, True, announce)
         while compilation.borrowed:
             compilation.borrowed.pop().own()
         self.rewrites = compilation.rewrites
-        if not options.eight_bits:
-            return program
-        notes = (summary(options.eight_bits, compilation.products),)
-        return replace(program, report=replace(program.report, notes=notes))
+        notes = [summary(options.eight_bits, compilation.products)] if options.eight_bits else []
+        if compilation.was_cut:
+            notes.append("An engine gave wrong results when it was tried, so it is cut into smaller ones that do not")
+        return replace(program, report=replace(program.report, notes=tuple(notes)))
 
-    def _program(
-        self, options: Options, build: Callable[[Graph], bytes], announce: Announce
-    ) -> tuple[Program, _Compilation]:
+    def _program(self, options: Options, builds: bool, announce: Announce) -> tuple[Program, _Compilation]:
         paths = self.captured.paths
         options.check_names(path.graph for path in paths)
         with torch.no_grad(), without_autocast():
-            compilation = _Compilation(options, build, self._calibration, announce)
+            compilation = _Compilation(self, options, builds, announce)
             variants = tuple(compilation.variant(path, len(paths) == 1) for path in paths)
-        inputs, release = [str(spec) for spec in self.signature.inputs], library.load(self._tensorrt).name
+        inputs, release = [str(spec) for spec in self.signature.inputs], library.load(self.tensorrt).name
         report = Report(compilation.engines, compilation.fallbacks, inputs, options.precision, release)
         state = {var.name: value for path in paths for var, value in path.graph.state.items()}
         return Program(
-            self.signature, variants, tuple(self.captured.refusals), state, self._tensorrt, report
+            self.signature, variants, tuple(self.captured.refusals), state, self.tensorrt, report
         ), compilation

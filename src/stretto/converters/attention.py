@@ -9,7 +9,7 @@ import torch
 
 from stretto.aten.fused import Fused
 from stretto.builder.elementwise import reduce, unary, where
-from stretto.builder.layout import expand, iota, narrow
+from stretto.builder.layout import expand, iota, narrow, pad
 from stretto.builder.value import HALVES, Value, active_builder, emit, equal
 from stretto.converters.matmul import product
 from stretto.converters.registry import NAMED, Converter, aten, converts
@@ -45,6 +45,8 @@ def _bias(mask: Value, written_out: bool) -> Value:
 
 def _attend(q: Value, k: Value, v: Value, bias: Value | None, causal: bool, scale: Scalar, batch: Shape = ()) -> Value:
     """With `batch`, the first axis stands for those axes, which the bias has apart."""
+    if q.shape[-2] == 1 and _fuses(q, v):  # The kernel for a single query rounds each term of a score.
+        return narrow(_attend(pad(q, {q.rank - 2: (0, 1)}), k, v, bias, causal, scale, batch), -2, 0, 1)
     # Scores that two softmaxes read are fused with neither, and so would be rounded.
     fused = _fuses(q, v) and not active_builder().has(layers.WideMatMul(), (q.tensor, k.tensor))
     if fused:

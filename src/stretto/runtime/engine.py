@@ -62,6 +62,10 @@ class Engine:
             return self._capture(inputs, point, key)
         return self._launch(self._general_context(keep=True), inputs, point)
 
+    def spoil_scratch(self) -> None:
+        """Fill it with NaN, so that a kernel which reads what none has written shows."""
+        self._scratch.fill_(255)
+
     def _general_context(self, keep: bool) -> Context:
         """The context for any shape. Unless kept, it is the caller's from now on."""
         context = self._general or Context(self._plan)

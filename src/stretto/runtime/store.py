@@ -21,12 +21,15 @@ def platform(tensorrt: str, device: int | None) -> str:
     return f"{library.load(tensorrt).name}; {'no GPU' if device is None else torch.cuda.get_device_name(device)}"
 
 
+def plan_key(graph: Graph, tensorrt: str) -> str:
+    device = torch.cuda.current_device() if torch.cuda.is_available() else None
+    return f"plan; {platform(tensorrt, device)}; {graph.digest}"
+
+
 def plan_for(graph: Graph, tensorrt: str, store: Store | None) -> bytes:
     """The plan for `graph`, built only if `store` lacks it."""
     if store is None:
         return build.build(graph, tensorrt)
-    device = torch.cuda.current_device() if torch.cuda.is_available() else None
-    key = f"plan; {platform(tensorrt, device)}; {graph.digest}"
-    if (plan := store.get(key)) is None:
+    if (plan := store.get(key := plan_key(graph, tensorrt))) is None:
         store.put(key, plan := build.build(graph, tensorrt))
     return plan
