@@ -65,3 +65,15 @@ def test_copying_twins_of_views(dynamic):
         )  # fmt: skip
 
     check_images(f, dynamic)
+
+
+@pytest.mark.parametrize("shapes", [None, ["2,1..7,4"]])
+def test_a_stride_along_an_axis_that_a_reduction_has_kept(shapes):
+    def model(x):
+        return (
+            x.sum((2, 0), keepdim=True).flip(0),
+            x.amax(2, keepdim=True)[..., ::2],
+            x.mean(0, keepdim=True).flip(0, 1),
+        )
+
+    check(model, sample(2, 3, 4), shapes=shapes)

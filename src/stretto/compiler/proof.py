@@ -4,6 +4,7 @@ TensorRT-RTX 1.4 compiles some fusions of ordinary layers wrongly when sizes var
 such faults can be complete, so each engine runs once on made-up inputs beside the reference evaluator.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,6 +23,15 @@ from stretto.runtime.store import Store, plan_key
 
 SUSPECT = {False: 1e-3, True: 5e-2}
 """The relative error that calls for a second opinion, by whether the engine rounds to 10 bits or fewer."""
+
+
+class _Spoiled(Engine):
+    """Its memory is full of NaN, so that what no kernel writes cannot pass for right."""
+
+    def _allocate(self, tensor: Tensor, point: Point) -> torch.Tensor:
+        self._scratch.fill_(255)
+        buffer = super()._allocate(tensor, point)
+        return buffer.fill_(math.nan if buffer.is_floating_point() else 111)
 
 
 def _made_up(tensor: Tensor, point: Point, generator: torch.Generator) -> torch.Tensor:
@@ -54,8 +64,7 @@ def is_miscompiled(step: EngineStep, build: Callable[[Graph], bytes], tensorrt: 
     generator, lane = torch.Generator(device).manual_seed(0), Lane(device)
 
     def errors(trial: EngineStep) -> list[float]:
-        engine = Engine(trial, tensorrt, lane, False, store)
-        engine.spoil_scratch()
+        engine = _Spoiled(trial, tensorrt, lane, False, store)
         return list(map(_error, engine(inputs, point, None), expected))
 
     try:

@@ -18,6 +18,8 @@ from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
 
 MAX_REPLAYS = 16
 """How many shapes keep a CUDA graph, with its context and buffers."""
+MAX_RESHAPES = 1000
+"""In TensorRT-RTX 1.4 a context takes more host memory at each change of shape, so after this many it is replaced."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Engine:
         if store and (kernels := self._plan.new_kernels()):
             store.put(kernels_key, kernels)
         self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
+        self._last_key: object = None
+        self._reshapes = 0
         self._replays = Recurring[Replay](lane, MAX_REPLAYS, patience=int(self._dynamic))
 
     def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
@@ -60,11 +64,12 @@ class Engine:
             return [output.clone() for output in replay.outputs]
         if self._cuda_graphs and self._replays.admits(key):
             return self._capture(inputs, point, key)
+        self._reshapes += key != self._last_key
+        self._last_key = key
+        if self._reshapes > MAX_RESHAPES:
+            self._lane.drain()
+            self._general, self._reshapes = None, 0
         return self._launch(self._general_context(keep=True), inputs, point)
-
-    def spoil_scratch(self) -> None:
-        """Fill it with NaN, so that a kernel which reads what none has written shows."""
-        self._scratch.fill_(255)
 
     def _general_context(self, keep: bool) -> Context:
         """The context for any shape. Unless kept, it is the caller's from now on."""

@@ -88,7 +88,9 @@ def transpose(net: Network, op: layers.Transpose, x: Tensor) -> Any:
 
 @emits(layers.Slice)
 def slice_(net: Network, op: layers.Slice, x: Tensor, *fill: Tensor) -> Any:
-    vectors = (op.start, op.shape, op.stride)
+    # With any other stride on an axis that a reduction has kept, TensorRT-RTX 1.4 reduces only part of that axis.
+    stride = tuple(1 if size == 1 else step for size, step in zip(op.shape, op.stride, strict=True))
+    vectors = (op.start, op.shape, stride)
     layer = net.trt.add_slice(net[x], *((1,) * x.rank if _dynamic(v) else v for v in vectors))
     layer.mode = net.library.member("SampleMode", op.mode)
     for index, vector in enumerate(vectors, 1):
