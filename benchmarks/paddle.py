@@ -38,7 +38,9 @@ def with_pytorch(module, inputs, half):
     module = module.half() if half else module
     with torch.autocast(inputs[0].device.type, torch.float16, enabled=half):
         graph = make_fx(lambda *args: module(*args))(*inputs)
-    config.freezing, config.compile_threads = True, 4
+    # With freezing, PyTorch 2.11 folds a bias into a transposed convolution wrongly, and fails.
+    transposed = any(node.target is torch.ops.aten.convolution.default and node.args[6] for node in graph.graph.nodes)
+    config.freezing, config.compile_threads = not transposed, 4
     compiled = torch.compile(graph, mode="reduce-overhead")
     return {"torch.compile": lambda: compiled(*inputs), "eager": lambda: graph(*inputs)}
 

@@ -17,7 +17,6 @@ from stretto.ir.layers import EightBits
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 _DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT16: "HALF", DType.BFLOAT16: "BF16"}
 OLDEST = {RTX: (1, 4), CLASSIC: (10, 14)}
-"""Classic TensorRT has had an attention layer since 10.14."""
 
 
 def installed(module: str) -> bool:
