@@ -37,6 +37,8 @@ class _Linear:
 
         A folded bias mostly cancels the sum that it is added to, and rounding it doubles ResNet-50's error.
         """
+        if dtype.itemsize > 2:
+            return self
         ratio = self.bias.to(dtype) / self.bias
         return self.then(ratio.where((ratio - 1).abs() <= torch.finfo(dtype).eps, 1), _wide(None, 0))
 
