@@ -90,17 +90,19 @@ def _take(module: str) -> _Worker:
 def build(graph: Graph, module: str) -> bytes:
     """The plan for `graph`. Raises `BuildError` if TensorRT refuses it or crashes."""
     graph.verify()
-    plan, apart = _build(graph, module), set[tuple[int, ...]]()
-    while graph.dynamic and (found := lookalikes(plan)):
-        if found <= apart:
-            raise BuildError("it fuses two layers in a way that gives wrong results")
-        apart |= found
+    plan = _build(graph, module)
+    if not graph.dynamic or not (found := lookalikes(plan)):
+        return plan
+    # TensorRT may have joined or folded weights, so that none has those sizes. Then every product is kept apart.
+    for weights in (found, None):
         del plan
         try:
-            plan = _build(unfused(graph, apart), module)
+            plan = _build(unfused(graph, weights), module)
         except BuildError as error:
             raise BuildError(str(error)) from None  # Its layer is counted in the other graph.
-    return plan
+        if not lookalikes(plan):
+            return plan
+    raise BuildError("it fuses two layers in a way that gives wrong results")
 
 
 def _build(graph: Graph, module: str) -> bytes:

@@ -39,16 +39,18 @@ def lookalikes(plan: bytes) -> set[tuple[int, ...]]:
     return {_sizes(shape.split()) for shape in operands if b"?" not in shape}
 
 
-def unfused(graph: Graph, weights: set[tuple[int, ...]]) -> Graph:
-    """`graph` with a fence after each product with one of those weights, so that nothing is fused with it."""
+def unfused(graph: Graph, weights: set[tuple[int, ...]] | None) -> Graph:
+    """`graph` with a fence after each product with one of those weights, or with None after every product."""
     constants = {
         layer.outputs[0]
         for layer in graph.layers
-        if isinstance(layer.op, layers.Constant) and _sizes(layer.op.shape) in weights
+        if isinstance(layer.op, layers.Constant) and _sizes(layer.op.shape) in (weights or ())
     }
     made: list[Layer] = []
     for layer in graph.layers:
-        if isinstance(layer.op, layers.Conv | layers.MatMul | layers.QuantizedMatMul) and layer.inputs[1] in constants:
+        if isinstance(layer.op, layers.Conv | layers.MatMul | layers.QuantizedMatMul) and (
+            weights is None or layer.inputs[1] in constants
+        ):
             product = Layer.of(layer.op, layer.inputs, layer.origin)
             *before, last = fence(product.outputs[0], layer.origin)
             made += [product, *before, replace(last, outputs=layer.outputs)]
