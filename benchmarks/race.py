@@ -13,6 +13,8 @@ import torch
 from benchmarks.timing import latency, relative_error
 
 ROUNDS = 3
+CACHES = ("STRETTO_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+"""Through the last, the driver's, one contender would get the kernels that another has compiled."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Result:
 
 def _contend(contender, make, pipe):
     with tempfile.TemporaryDirectory() as empty, torch.no_grad():
-        os.environ.update(STRETTO_CACHE=empty, TORCHINDUCTOR_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        os.environ.update(dict.fromkeys(CACHES, empty))
         torch.set_num_threads(2)
         try:
             torch.backends.cudnn.allow_tf32 = False

@@ -43,7 +43,8 @@ def test_each_rewrite_can_be_turned_around_and_keeps_the_answer(mixed):
             assert_same(Runner(program)(x), model(x))
         return [step.graph.digest for step in program.variants[0].engines()]
 
-    default, names = digest(compiler.build(Options())), list(compiler.rewrites)
+    program, rewrites = compiler.build_with_rewrites(Options())
+    default, names = digest(program), list(rewrites)
     assert len(names) == 6
     for name in names:
         assert digest(compiler.build(Options(flipped=(name,)))) != default, name

@@ -42,11 +42,12 @@ def test_detector_keeps_the_same_boxes():
     module = calibrated("ppyoloe_small_nms")
     fast = stretto.compile(module, shapes=SHAPES["ppyoloe_small_nms"])
     assert len(fast.report.engines) == 1
-    for size in [(2, 64, 96), (1, 256, 256)]:
+    for size in [(2, 64, 96), (1, 128, 128)]:
         inputs = pictures(module, *size, seed=1)
         (actual, counts), (expected, expected_counts) = fast(*(x.cuda() for x in inputs)), module(*inputs)
         assert counts.tolist() == expected_counts.tolist()
         assert len(expected) >= 100
+        assert expected[:, 1].max() < 1  # On large pictures every score is 1, and any boxes would be as right.
         # Rounding can swap two boxes whose scores all but tie, or put one on the other side of a threshold.
         gaps = (actual.cpu()[:, None] - expected).abs()
         found = ((gaps[..., :2].amax(2) < 0.01) & (gaps[..., 2:].amax(2) < 1)).any(0)

@@ -77,8 +77,10 @@ def _gain(base: _Trial, other: _Trial) -> float:
     return 1 - statistics.median(times[1]) / statistics.median(times[0])
 
 
-def _search(compiler: Compiler, options: Options, default: Program, leaves: list[Any]) -> tuple[Change, list[str]]:
-    device, made = torch.device("cuda", torch.cuda.current_device()), dict(compiler.rewrites)
+def _search(
+    compiler: Compiler, options: Options, default: Program, made: dict[str, bool], leaves: list[Any]
+) -> tuple[Change, list[str]]:
+    device = torch.device("cuda", torch.cuda.current_device())
     nodes = [node for path in compiler.captured.paths for node in path.graph.walk()]
     blocks = [op for op in BLOCKS if options.fallback and any(selects([op], node) for node in nodes)]
     changes = [*(Change(flipped=(name,)) for name in made), *(Change(in_pytorch=(op,)) for op in blocks)]
@@ -118,7 +120,7 @@ def _search(compiler: Compiler, options: Options, default: Program, leaves: list
 
 def tune(compiler: Compiler, options: Options, leaves: list[Any]) -> tuple[Program, Options]:
     """The fastest program for the call with these leaves, and the options that give it."""
-    default = compiler.build(options)
+    default, made = compiler.build_with_rewrites(options)
     digests = [step.graph.digest for variant in default.variants for step in variant.engines()]
     at, store = default.signature.bind(leaves), compiler.store
     key = f"tuning; {platform(default.tensorrt, torch.cuda.current_device())}; {options}; {at}; {digests}"
@@ -126,7 +128,7 @@ def tune(compiler: Compiler, options: Options, leaves: list[Any]) -> tuple[Progr
         flipped, in_pytorch, notes = json.loads(known)
         best = Change(tuple(flipped), tuple(in_pytorch))
     else:
-        best, notes = _search(compiler, options, default, leaves)
+        best, notes = _search(compiler, options, default, made, leaves)
         if store:
             store.put(key, json.dumps([best.flipped, best.in_pytorch, notes]).encode())
     program = default if best == Change() else compiler.build(best.on(options))

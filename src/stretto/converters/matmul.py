@@ -2,16 +2,25 @@
 
 from stretto.aten.graph import Var
 from stretto.builder.elementwise import reduce
+from stretto.builder.layout import pad
 from stretto.builder.value import Value, emit, same_rank
 from stretto.converters.registry import aten, converts
 from stretto.ir import layers
 from stretto.ir.sizes import Scalar
 
+SHALLOW = 8
+"""TensorRT writes out a vector's product with fewer terms than this as elementwise work. A chain of those, as in a
+small recurrent network, becomes one kernel whose source grows exponentially, and which never finishes compiling."""
+
 
 def product(a: Value, b: Value, transpose_b: bool = False) -> Value:
     """Of matrices or batches of them."""
     a, b = same_rank([a, b])
-    if a.dtype.is_floating_point and a.shape[-1] != 0:
+    depth, rows, columns = a.shape[-1], a.shape[-2], b.shape[-2 if transpose_b else -1]
+    if a.dtype.is_floating_point and depth != 0:
+        if 1 in (rows, columns) and depth in range(2, SHALLOW):
+            zeros = (0, SHALLOW - depth)
+            a, b = pad(a, {a.rank - 1: zeros}), pad(b, {b.rank - (1 if transpose_b else 2): zeros})
         return emit(layers.MatMul(transpose_b), a, b)
     # TensorRT multiplies only floats, and float32 would round large integers.
     b = b if transpose_b else b.transpose(-1, -2)

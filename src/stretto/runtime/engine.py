@@ -1,6 +1,5 @@
 """Runs one engine on a GPU: on the caller's stream, from a CUDA graph once a shape comes back."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,8 +12,8 @@ from stretto.ir.sizes import Point, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.lane import Lane, Recurring
 from stretto.runtime.program import EngineStep
-from stretto.runtime.store import Store, platform
-from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
+from stretto.runtime.store import Store, load_plan
+from stretto.trt.execution import ALIGNMENT, Context
 
 MAX_REPLAYS = 16
 """How many shapes keep a CUDA graph, with its context and buffers."""
@@ -38,11 +37,8 @@ class Engine:
         self._steady = not step.graph.has_control_flow
         self._cuda_graphs = cuda_graphs and self._steady
         self._dynamic = step.graph.dynamic
-        kernels_key = f"kernels; {platform(tensorrt, lane.index)}; {len(step.plan)}; {zlib.crc32(step.plan)}"
-        self._plan = LoadedPlan(step.plan, tensorrt, store.get(kernels_key) if store else None)
-        self._general: Context | None = Context(self._plan)
-        if store and (kernels := self._plan.new_kernels()):
-            store.put(kernels_key, kernels)
+        self._plan, first = load_plan(step, tensorrt, lane.index, store)
+        self._general: Context | None = first
         self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
         self._last_key: object = None
         self._reshapes = 0

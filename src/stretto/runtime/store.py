@@ -1,12 +1,24 @@
 """Keeps what is slow to make again: plans, and the kernels that TensorRT compiles on the GPU."""
 
+import os
+import zlib
 from functools import cache
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
 from stretto.ir.graph import Graph
+from stretto.runtime.program import EngineStep
 from stretto.trt import build, library
+from stretto.trt.excerpts import excerpts
+from stretto.trt.execution import Context, LoadedPlan
+
+MAX_HELPERS, CORES_EACH, GPU_BYTES_EACH = 4, 4, 2 << 30
+"""How many processes may compile kernels beside a build, and what the machine must have for each."""
+
+_kernels: WeakKeyDictionary[Graph, list[bytes]] = WeakKeyDictionary()
+"""What this process has had compiled for each graph, which a store may not hold."""
 
 
 class Store(Protocol):
@@ -29,7 +41,32 @@ def plan_key(graph: Graph, tensorrt: str) -> str:
 def plan_for(graph: Graph, tensorrt: str, store: Store | None) -> bytes:
     """The plan for `graph`, built only if `store` lacks it."""
     if store is None:
-        return build.build(graph, tensorrt)
+        return _build(graph, tensorrt)
     if (plan := store.get(key := plan_key(graph, tensorrt))) is None:
-        store.put(key, plan := build.build(graph, tensorrt))
+        store.put(key, plan := _build(graph, tensorrt))
     return plan
+
+
+def _build(graph: Graph, tensorrt: str) -> bytes:
+    """Where there are cores and memory to spare, most of the plan's kernels are compiled meanwhile."""
+    helpers = min(MAX_HELPERS, len(os.sched_getaffinity(0)) // CORES_EACH)
+    parts = excerpts(graph, helpers) if tensorrt == library.RTX and torch.cuda.is_available() else []
+    if not parts or torch.cuda.mem_get_info()[0] < len(parts) * GPU_BYTES_EACH:
+        return build.build(graph, tensorrt)
+    with build.compiling_kernels(parts, tensorrt, torch.cuda.current_device()) as kernels:
+        plan = build.build(graph, tensorrt)
+    _kernels[graph] = kernels
+    return plan
+
+
+def load_plan(step: EngineStep, tensorrt: str, device: int, store: Store | None) -> tuple[LoadedPlan, Context]:
+    """The step's plan on the current GPU, and a first context. Only kernels that are not known yet are compiled."""
+    key = f"kernels; {platform(tensorrt, device)}; {len(step.plan)}; {zlib.crc32(step.plan)}"
+    stored = (store and store.get(key)) or b""
+    plan = LoadedPlan(step.plan, tensorrt, [stored] if stored else _kernels.get(step.graph, ()))
+    context = Context(plan)
+    if len(kernels := plan.kernel_bytes()) > len(stored):
+        _kernels[step.graph] = [kernels]
+        if store:
+            store.put(key, kernels)
+    return plan, context

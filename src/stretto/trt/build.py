@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from stretto.errors import BuildError, StrettoError
@@ -33,10 +35,11 @@ class _Worker:
             start_new_session=True,  # Ctrl-C reaches the parent, which decides.
         )
 
-    def exchange(self, graph: Graph) -> tuple[bytes, StrettoError | None]:
+    def exchange(self, graph: Graph, gpu: int | None = None) -> tuple[bytes, StrettoError | None]:
+        """The graph's plan, or with a `gpu`, the kernels that the plan compiles to there."""
         assert self.process.stdin and self.process.stdout
         try:
-            pickle.dump(graph, self.process.stdin, protocol=5)
+            pickle.dump((graph, gpu), self.process.stdin, protocol=5)
             self.process.stdin.flush()
             error = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
@@ -116,3 +119,26 @@ def _build(graph: Graph, module: str) -> bytes:
     if error:
         raise error
     return plan
+
+
+@contextlib.contextmanager
+def compiling_kernels(graphs: Sequence[Graph], module: str, gpu: int) -> Iterator[list[bytes]]:
+    """Compile each graph's kernels in a process of its own, during the block. After it, the list holds them.
+
+    A graph that fails is left out, since a kernel that is missing is only compiled later.
+    """
+    kernels: list[bytes] = []
+
+    def ask(worker: _Worker, graph: Graph) -> None:
+        compiled, error = worker.exchange(graph, gpu)
+        worker.process.kill()  # It holds GPU memory.
+        if not error:
+            kernels.append(compiled)
+
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as workers:
+        jobs = []
+        for graph in graphs:
+            workers.callback((worker := _Worker(module)).stop)
+            jobs.append(threads.submit(ask, worker, graph))
+        yield kernels
+        wait(jobs)

@@ -24,8 +24,8 @@ def _refusal(library: Library, what: str) -> StrettoError:
 
 
 class LoadedPlan:
-    def __init__(self, plan: bytes, module: str, kernels: bytes | None = None) -> None:
-        """`kernels` is what `new_kernels` gave for this plan before."""
+    def __init__(self, plan: bytes, module: str, kernels: Sequence[bytes] = ()) -> None:
+        """`kernels` are what `kernel_bytes` gave before, for this plan or for parts of its graph."""
         self.library = load(module)
         self.library.errors.take()
         self.engine = _runtime(module).deserialize_cuda_engine(plan)
@@ -33,15 +33,13 @@ class LoadedPlan:
             raise _refusal(self.library, "load the engine")
         self.scratch_bytes = int(self.engine.device_memory_size_v2)
         self.kernels = self.library.new_kernel_cache(self.engine)
-        self._given_bytes = len(kernels or b"")
-        if kernels and self.kernels is not None:
-            self.kernels.deserialize(kernels)
-            self.library.errors.take()  # Kernels that do not fit are only compiled again.
+        for known in kernels if self.kernels is not None else ():
+            self.kernels.deserialize(known)
+        self.library.errors.take()  # Kernels that do not fit are only compiled again.
 
-    def new_kernels(self) -> bytes | None:
-        """All kernels compiled on the GPU so far, if there are more than it was given."""
-        kernels = bytes(self.kernels.serialize()) if self.kernels is not None else b""
-        return kernels if len(kernels) > self._given_bytes else None
+    def kernel_bytes(self) -> bytes:
+        """All the kernels that it was given, or has compiled on the GPU so far."""
+        return bytes(self.kernels.serialize()) if self.kernels is not None else b""
 
 
 class Context:

@@ -1,20 +1,23 @@
-"""The build process: reads layer graphs from its parent, and writes the plan of each to a file.
+"""The build process: reads layer graphs from its parent, and writes the plan or the kernels of each to a file.
 
 TensorRT can crash while it builds, and cannot be interrupted, so it never builds in the user's
 process. The pickles on these pipes pass only between a process and its own child.
 """
 
+import io
 import os
 import pickle
 import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import stretto.trt.emitters  # noqa: F401 (registers them)
 from stretto.errors import BuildError, StrettoError
 from stretto.ir.graph import Graph
+from stretto.trt.execution import Context, LoadedPlan
 from stretto.trt.fences import fenced
 from stretto.trt.library import Library, load
 from stretto.trt.network import Network
@@ -55,6 +58,29 @@ def build(library: Library, builder: Any, graph: Graph, file: BinaryIO) -> None:
         raise BuildError(logged or "TensorRT gave no plan and no reason")
 
 
+def write_kernels(library: Library, builder: Any, graph: Graph, gpu: int, file: BinaryIO) -> None:
+    """Write the kernels that the graph's plan compiles to on that GPU."""
+    from cuda.bindings import driver  # noqa: PLC0415 (a plain build needs none)
+
+    def open_gpu() -> Any:
+        driver.cuInit(0)
+        return driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(gpu)[1])[1]
+
+    with ThreadPoolExecutor() as threads:
+        opened = threads.submit(open_gpu)
+        build(library, builder, graph, plan := io.BytesIO())
+    driver.cuCtxSetCurrent(opened.result())
+    Context(loaded := LoadedPlan(plan.getvalue(), library.api.__name__))
+    file.write(loaded.kernel_bytes())
+
+
+def _answer(library: Library, builder: Any, graph: Graph, gpu: int | None, *, file: BinaryIO) -> None:
+    if gpu is None:
+        build(library, builder, graph, file)
+    else:
+        write_kernels(library, builder, graph, gpu, file)
+
+
 def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
@@ -72,7 +98,7 @@ def main(module: str, plans: int) -> None:
         reply: StrettoError | None = None
         try:
             with open(plans, "wb", closefd=False) as file:
-                build(library, builder, pickle.load(requests), file)
+                _answer(library, builder, *pickle.load(requests), file=file)
         except BuildError as error:
             reply = BuildError(str(error), error.layer)
         except StrettoError as error:

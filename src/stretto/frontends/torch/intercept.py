@@ -173,6 +173,23 @@ _DOUBLES[torch.fake_quantize_per_tensor_affine] = _fake_quantize
 _DOUBLES[torch.fake_quantize_per_channel_affine] = _FAKE_BY_CHANNEL
 
 
+def _normalized_shape(x: torch.Tensor, *per_channel: Any) -> torch.Tensor:
+    for numbers in (numbers for numbers in per_channel[:4] if numbers is not None):
+        torch._check(x.ndim > 1 and x.shape[1] == numbers.numel(), lambda: "a batch norm has the wrong width")
+    return torch.empty_like(x)
+
+
+def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **rest: Any) -> Any:
+    if rest["training"] or mean is None or variance is None:
+        return torch.nn.functional.batch_norm(x, mean, variance, **rest)
+    return _BATCH_NORM(x, rest["weight"], rest["bias"], mean, variance, False, 0.0, rest["eps"], False)
+
+
+# PyTorch finds this shape by decomposing the op, which is a third of the time to trace a ResNet.
+_BATCH_NORM = _define_double(aten.batch_norm.default, _normalized_shape)
+_DOUBLES[torch.nn.functional.batch_norm] = _batch_norm
+
+
 class Interceptor(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()

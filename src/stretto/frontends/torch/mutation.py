@@ -26,11 +26,13 @@ def pure_twin(op: Any) -> Any:
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or not name.endswith("_"):
         return None
     packet = getattr(aten, name.replace("__i", "__", 1) if name.startswith("__i") else name[:-1], None)
-    wanted = [(a.name, str(a.type)) for a in compat.schema(op).arguments]
-    for twin in (getattr(packet, overload) for overload in (packet.overloads() if packet else ())):
-        if [(a.name, str(a.type)) for a in compat.schema(twin).arguments] == wanted:
-            return twin
-    return None
+    twins = (getattr(packet, overload) for overload in (packet.overloads() if packet else ()))
+    return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)
+
+
+def _parameters(op: Any) -> list[tuple[str, str]]:
+    """Without the name of the first, which is `self` in `dropout_` and `input` in `dropout`."""
+    return [(a.name if index else "", str(a.type)) for index, a in enumerate(compat.schema(op).arguments)]
 
 
 def _storages(node: Node) -> set[int]:

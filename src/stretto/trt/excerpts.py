@@ -1,0 +1,64 @@
+"""Short graphs that between them need most of a long graph's kernels.
+
+TensorRT-RTX compiles an engine's kernels when it is loaded, largely one by one, and again for each layer that repeats
+one. Excerpts build quickly, so other processes can compile theirs while the whole engine is still being built.
+"""
+
+import itertools
+import math
+from collections import Counter
+
+from stretto.ir import layers
+from stretto.ir.graph import Graph, Layer, needed_layers
+
+MIN_PRODUCTS = 24
+"""With fewer, starting a process costs more than it saves."""
+PRODUCTS_EACH = 16
+MAX_WEIGHT_BYTES = 1 << 29
+"""Past this, the build takes most of the time and memory is the greater worry."""
+
+_PRODUCTS = (layers.Conv, layers.MatMul, layers.WideMatMul, layers.QuantizedMatMul)
+
+
+def _split(graph: Graph) -> tuple[list[Layer], list[list[Layer]]]:
+    """The layers that no input reaches, and the others from each op that multiplies up to the next one."""
+    fixed, varying, reached = [], [], set(graph.inputs)
+    for layer in graph.layers:
+        if reached.isdisjoint(layer.inputs):
+            fixed.append(layer)
+        else:
+            varying.append(layer)
+            reached.update(layer.outputs)
+    stretches: list[list[Layer]] = []
+    for _, group in itertools.groupby(varying, lambda layer: layer.origin):
+        of_one_op = list(group)
+        if any(isinstance(layer.op, _PRODUCTS) for layer in of_one_op):
+            stretches.append([])
+        if stretches:
+            stretches[-1] += of_one_op
+    return fixed, stretches
+
+
+def _alone(chosen: list[Layer], fixed: list[Layer]) -> Graph:
+    read = dict.fromkeys(tensor for layer in chosen for tensor in layer.inputs)
+    whole = (*needed_layers(fixed, read), *chosen)
+    made = {tensor for layer in whole for tensor in layer.outputs}
+    unread = (tensor for layer in chosen for tensor in layer.outputs if tensor not in read)
+    return Graph(tuple(tensor for tensor in read if tensor not in made), whole, tuple(unread))
+
+
+def excerpts(graph: Graph, at_most: int) -> list[Graph]:
+    """None for a dynamic graph: TensorRT-RTX 1.4 can take one dynamic kernel for another (see `lookalikes`)."""
+    weight_bytes = sum(layer.op.data.nbytes for layer in graph.layers if isinstance(layer.op, layers.Constant))
+    fixed, stretches = _split(graph)
+    if graph.dynamic or graph.has_control_flow or weight_bytes > MAX_WEIGHT_BYTES or len(stretches) < MIN_PRODUCTS:
+        return []
+    seen: Counter[object] = Counter()
+    kept = []
+    for stretch in stretches:
+        seen[form := tuple((x.op, *((t.dtype, t.shape) for t in x.inputs)) for x in stretch)] += 1
+        if seen[form] <= 2:  # The first of a row of equal blocks is fused differently from the rest.
+            kept.append(stretch)
+    count = min(at_most, math.ceil(len(kept) / PRODUCTS_EACH))
+    shares = (kept[len(kept) * index // count : len(kept) * (index + 1) // count] for index in range(count))
+    return [_alone([layer for stretch in share for layer in stretch], fixed) for share in shares]
