@@ -18,8 +18,6 @@ import stretto.trt
 from stretto.trt import library
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(stretto.trt.__file__).parent.rglob("*.py")}
-AFTER_THE_STUBS = {"add_attention", "AttentionNormalizationOp", "decomposable", "mask"}
-"""Classic TensorRT 10.14 added these, and the stubs are of 10.13."""
 
 
 def nodes(kind, skip=""):
@@ -57,11 +55,11 @@ def installed():
 def test_outside_the_library_module_only_names_that_classic_has_are_used(classic, installed):
     used = {node.attr for node in nodes(ast.Attribute, skip="library.py")}
     used |= {node.value for node in nodes(ast.Constant, skip="library.py") if node.value in installed}
-    ours = {node.name for node in nodes(ast.FunctionDef)} | {"causal", "function"}  # Also fields of our layers.
+    ours = {node.name for node in nodes(ast.FunctionDef)} | {"function"}  # Also a field of our layers.
     ours.add("deserialize")  # Called on the kernel cache, which is None in classic.
     tensorrts = used & {*installed, *(name for members in installed.values() for name in members)}
     assert len(tensorrts) > 60
-    assert tensorrts - {*classic, *(name for members in classic.values() for name in members)} <= AFTER_THE_STUBS | ours
+    assert tensorrts - {*classic, *(name for members in classic.values() for name in members)} <= ours
 
 
 def test_each_call_fits_an_overload_in_classic(classic):
@@ -83,7 +81,7 @@ def test_each_call_fits_an_overload_in_classic(classic):
 
 def test_classic_has_each_enum_member_that_can_be_asked_for(classic, installed):
     lookups = [call for call in nodes(ast.Call, skip="library.py") if getattr(call.func, "attr", "") == "member"]
-    enums = {call.args[0].value for call in lookups} - AFTER_THE_STUBS
+    enums = {call.args[0].value for call in lookups}
     assert len(enums) > 8
     for enum in enums:
         assert {name for name in installed[enum] if name.isupper()} <= {*classic[enum], "NONE"}, enum

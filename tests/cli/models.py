@@ -31,6 +31,10 @@ def linear():
     return nn.Linear(3, 2), (torch.zeros(2, 3),)
 
 
+def wide():
+    return nn.Linear(256, 256)
+
+
 def loud():
     model = nn.Sequential(linear()[0], nn.ReLU())
     model[0].weight.data = model[0].weight.abs() * 1e5

@@ -10,7 +10,7 @@ import torch
 import stretto
 from tests.cli import models
 from tests.cli.conftest import MODELS, as_json, stretto_
-from tests.harness import GPU, TF32, Fn, assert_same
+from tests.harness import GPU, TF32, Fn, assert_same, sample
 from tests.paddle import recipes
 
 IDS, X = np.arange(6).reshape(2, 3), np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
@@ -49,6 +49,23 @@ def test_specialized_sizes_are_verified_too():
     assert len(report["engines"]) == 2
     calls = as_json("verify", "linear.stretto", f"{MODELS}:linear")["calls"]
     assert "input: float32[5, 3]" in [call["inputs"] for call in calls]
+
+
+def test_eight_bits_take_their_scales_from_files():
+    for name in "ab":
+        np.save(f"{name}.npy", sample(16, 256).numpy())
+    words = ["compile", f"{MODELS}:wide", "-i", "a.npy", "-p", "int8"]
+    report = as_json(*words, "--calibration", "a.npy", "--calibration", "b.npy")
+    assert report["notes"] == ["1 of 1 linear layers run in int8"]
+    assert "calibration" in stretto_(*words, status=2).stderr
+
+
+def test_tuning_needs_a_gpu():
+    words = ["compile", f"{MODELS}:linear", "--tune"]
+    if GPU:
+        assert as_json(*words)["notes"][-1].startswith("Tuned: ")
+    else:
+        assert "no usable one" in stretto_(*words, status=2).stderr
 
 
 def test_a_paddle_folder():

@@ -34,7 +34,7 @@ def test_this_machine():
         ({"driver_cuda": 12, "torch_sees_gpu": False}, "ok problem problem", "tensorrt-rtx-cu12"),
         ({"torch_cuda": None, "torch_sees_gpu": False}, "ok problem ok", "build for CUDA 13"),
         ({"torch": "2.9.0"}, "ok problem ok", "torch>=2.11"),
-        ({"rtx": False, "tensorrt": "10.7.0"}, "ok ok problem", "tensorrt>=10.14"),
+        ({"rtx": False, "tensorrt": "10.7.0"}, "ok ok problem", "tensorrt>=10.13"),
         ({"tensorrt": None, "tensorrt_error": "Install it."}, "ok ok problem", "Install it."),
     ],
 )

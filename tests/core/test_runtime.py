@@ -140,6 +140,21 @@ def test_the_graphs_kept_are_bounded(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_context_that_changes_shape_often_is_replaced_ever_more_rarely(network, monkeypatch):
+    model, made, make = network[0], [], engine.Context
+    fast = stretto.compile(model, shapes=["1..512@8,64"], cuda_graphs=False, specialize=False)
+    inputs = [sample(rows, 64).cuda() for rows in (3, 40)]
+    monkeypatch.setattr(engine, "Context", lambda plan: made.append(calls) or make(plan))
+    for calls in range(9000):
+        result = fast(inputs[calls % 2])
+        if made and made[-1] == calls:
+            assert_same(result, model(inputs[calls % 2]), TF32)
+    lives = np.diff(made)
+    assert len(lives) >= 3
+    assert engine.MIN_RESHAPES < lives[0] < lives[-1]
+
+
+@pytest.mark.gpu
 def test_a_call_inside_the_callers_own_graph(network):
     model, fast = network
     x, graph = torch.randn(11, 64, device="cuda"), torch.cuda.CUDAGraph()

@@ -38,6 +38,12 @@ def test_given_states(shapes):
     check(nn.LSTM(4, 3).eval(), *calls, shapes=shapes, float32=TF32)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_tiny_network_on_one_sequence_makes_no_giant_kernel(kind):
+    fast = check(kind(4, 5).eval(), torch.randn(5, 1, 4), float32=TF32)
+    assert fast.report.engines[0].plan_bytes < 3 << 20  # As elementwise work, the products made over 12 MiB of source.
+
+
 def test_cells():
     model = Together([nn.LSTMCell(4, 3), nn.GRUCell(4, 3), nn.RNNCell(4, 3), nn.RNNCell(4, 3, False, "relu")])
     check(model.eval(), torch.randn(2, 4), torch.randn(1, 4), shapes=["1..3,4"], float32=TF32)

@@ -61,7 +61,7 @@ def _rebuilt(program: Program, tensorrt: str, release: str, store: Store | None)
             step.graph.verify()
             report = next(earlier)
         began = time.perf_counter()
-        plan = plan_for(step.graph, tensorrt, store)
+        plan = plan_for(step.graph, tensorrt, store, awaited=True)
         engines.append(replace(report, plan_bytes=len(plan), build_seconds=time.perf_counter() - began))
         return replace(step, plan=plan)
 

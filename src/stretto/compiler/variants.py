@@ -144,13 +144,13 @@ class Compilation:
         found.products += [(modules.get(layer.origin) or layer.origin, done) for layer, done in chosen.items()]
         return graph
 
-    def _plan(self, graph: Graph) -> bytes:
-        return plan_for(graph, self.tensorrt, self.store) if self.builds else b""
+    def _plan(self, graph: Graph, awaited: bool = False) -> bytes:
+        return plan_for(graph, self.tensorrt, self.store, awaited) if self.builds else b""
 
     def _reported_plan(self, graph: Graph, when: str, found: Findings) -> bytes:
         self.announce(f"Building engine {len(self.found.engines) + len(found.engines)} ({len(graph.layers)} layers)")
         start = time.perf_counter()
-        plan = self._plan(graph)
+        plan = self._plan(graph, awaited=True)
         ops = len({layer.origin for layer in graph.layers})
         found.engines.append(EngineReport(ops, len(graph.layers), len(plan), time.perf_counter() - start, when))
         return plan

@@ -377,3 +377,6 @@ class Pool(Window):
         if math.prod(self.window) >= MAX_POOL_WINDOW:
             raise Unsupported(f"TensorRT pools fewer than {MAX_POOL_WINDOW} elements, not {self.window}")
         return Tensor(common_dtype("pooling", FLOATS, x), (*x.shape[:2], *self.slide(x, self.window)))
+
+
+PRODUCTS = (Conv, MatMul, WideMatMul, QuantizedMatMul)

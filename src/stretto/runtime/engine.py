@@ -8,6 +8,7 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.ir.graph import Tensor
+from stretto.ir.layers import PRODUCTS
 from stretto.ir.sizes import Point, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.lane import Lane, Recurring
@@ -17,8 +18,11 @@ from stretto.trt.execution import ALIGNMENT, Context
 
 MAX_REPLAYS = 16
 """How many shapes keep a CUDA graph, with its context and buffers."""
-MAX_RESHAPES = 1000
-"""In TensorRT-RTX 1.4 a context takes more host memory at each change of shape, so after this many it is replaced."""
+MIN_RESHAPES = 1000
+"""How many changes of shape a context takes at least before it is replaced."""
+_BYTES_A_RESHAPE, _BYTES_A_CONTEXT = 500, 630_000
+"""At each change of shape, TensorRT-RTX 1.4 takes about the first in host memory for each product, and frees it with
+the context. The second it loses for good with each context."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class Engine:
         self._general: Context | None = first
         self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
         self._last_key: object = None
-        self._reshapes = 0
+        self._reshapes, self._contexts = 0, 1
+        self._products = sum(isinstance(layer.op, PRODUCTS) for layer in step.graph.layers)
         self._replays = Recurring[Replay](lane, MAX_REPLAYS, patience=int(self._dynamic))
 
     def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
@@ -60,12 +65,18 @@ class Engine:
             return [output.clone() for output in replay.outputs]
         if self._cuda_graphs and self._replays.admits(key):
             return self._capture(inputs, point, key)
-        self._reshapes += key != self._last_key
-        self._last_key = key
-        if self._reshapes > MAX_RESHAPES:
-            self._lane.drain()
-            self._general, self._reshapes = None, 0
+        if key != self._last_key:
+            self._last_key = key
+            self._count_reshape()
         return self._launch(self._general_context(keep=True), inputs, point)
+
+    def _count_reshape(self) -> None:
+        """Replace the context once it holds what replacing has lost so far, so that growth slows as a square root."""
+        self._reshapes += 1
+        held = self._reshapes * self._products * _BYTES_A_RESHAPE
+        if self._plan.library.rtx and self._reshapes > MIN_RESHAPES and held > self._contexts * _BYTES_A_CONTEXT:
+            self._lane.drain()
+            self._general, self._reshapes, self._contexts = None, 0, self._contexts + 1
 
     def _general_context(self, keep: bool) -> Context:
         """The context for any shape. Unless kept, it is the caller's from now on."""

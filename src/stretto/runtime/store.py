@@ -38,16 +38,17 @@ def plan_key(graph: Graph, tensorrt: str) -> str:
     return f"plan; {platform(tensorrt, device)}; {graph.digest}"
 
 
-def plan_for(graph: Graph, tensorrt: str, store: Store | None) -> bytes:
-    """The plan for `graph`, built only if `store` lacks it."""
+def plan_for(graph: Graph, tensorrt: str, store: Store | None, awaited: bool = False) -> bytes:
+    """The plan for `graph`, built only if `store` lacks it. It is `awaited` if someone waits to run it."""
+    make = _build_with_kernels if awaited else build.build
     if store is None:
-        return _build(graph, tensorrt)
+        return make(graph, tensorrt)
     if (plan := store.get(key := plan_key(graph, tensorrt))) is None:
-        store.put(key, plan := _build(graph, tensorrt))
+        store.put(key, plan := make(graph, tensorrt))
     return plan
 
 
-def _build(graph: Graph, tensorrt: str) -> bytes:
+def _build_with_kernels(graph: Graph, tensorrt: str) -> bytes:
     """Where there are cores and memory to spare, most of the plan's kernels are compiled meanwhile."""
     helpers = min(MAX_HELPERS, len(os.sched_getaffinity(0)) // CORES_EACH)
     parts = excerpts(graph, helpers) if tensorrt == library.RTX and torch.cuda.is_available() else []

@@ -8,9 +8,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from stretto.errors import BuildError, StrettoError
@@ -130,15 +130,18 @@ def compiling_kernels(graphs: Sequence[Graph], module: str, gpu: int) -> Iterato
     kernels: list[bytes] = []
 
     def ask(worker: _Worker, graph: Graph) -> None:
-        compiled, error = worker.exchange(graph, gpu)
-        worker.process.kill()  # It holds GPU memory.
-        if not error:
-            kernels.append(compiled)
+        with contextlib.suppress(StrettoError, ValueError):  # The second is for a worker that was stopped.
+            compiled, error = worker.exchange(graph, gpu)
+            worker.process.kill()  # It holds GPU memory.
+            if not error:
+                kernels.append(compiled)
 
-    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as workers:
-        jobs = []
+    with contextlib.ExitStack() as workers:
+        threads = []
         for graph in graphs:
             workers.callback((worker := _Worker(module)).stop)
-            jobs.append(threads.submit(ask, worker, graph))
+            threads.append(threading.Thread(target=ask, args=(worker, graph), daemon=True))
+            threads[-1].start()
         yield kernels
-        wait(jobs)
+        for thread in threads:
+            thread.join()

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 
 from stretto.ir import layers
-from stretto.ir.graph import Graph, Layer, needed_layers
+from stretto.ir.graph import Graph, Layer, Tensor, needed_layers
 
 MIN_PRODUCTS = 24
 """With fewer, starting a process costs more than it saves."""
@@ -17,31 +17,30 @@ PRODUCTS_EACH = 16
 MAX_WEIGHT_BYTES = 1 << 29
 """Past this, the build takes most of the time and memory is the greater worry."""
 
-_PRODUCTS = (layers.Conv, layers.MatMul, layers.WideMatMul, layers.QuantizedMatMul)
-
 
 def _split(graph: Graph) -> tuple[list[Layer], list[list[Layer]]]:
-    """The layers that no input reaches, and the others from each op that multiplies up to the next one."""
-    fixed, varying, reached = [], [], set(graph.inputs)
+    """The layers that no product reaches, and the others from each op that multiplies up to the next one."""
+    prelude, rest, reached, constants = [], [], set[Tensor](), set[Tensor]()
     for layer in graph.layers:
-        if reached.isdisjoint(layer.inputs):
-            fixed.append(layer)
-        else:
-            varying.append(layer)
+        if isinstance(layer.op, layers.PRODUCTS) or not reached.isdisjoint(layer.inputs):
+            rest.append(layer)
             reached.update(layer.outputs)
+        elif not (isinstance(layer.op, layers.Gather) and layer.inputs[0] in constants):  # Embeddings are large.
+            prelude.append(layer)
+        if isinstance(layer.op, layers.Constant):
+            constants.update(layer.outputs)
     stretches: list[list[Layer]] = []
-    for _, group in itertools.groupby(varying, lambda layer: layer.origin):
+    for _, group in itertools.groupby(rest, lambda layer: layer.origin):
         of_one_op = list(group)
-        if any(isinstance(layer.op, _PRODUCTS) for layer in of_one_op):
+        if any(isinstance(layer.op, layers.PRODUCTS) for layer in of_one_op):
             stretches.append([])
-        if stretches:
-            stretches[-1] += of_one_op
-    return fixed, stretches
+        stretches[-1] += of_one_op
+    return prelude, stretches
 
 
-def _alone(chosen: list[Layer], fixed: list[Layer]) -> Graph:
-    read = dict.fromkeys(tensor for layer in chosen for tensor in layer.inputs)
-    whole = (*needed_layers(fixed, read), *chosen)
+def _alone(chosen: list[Layer], prelude: list[Layer]) -> Graph:
+    whole = (*needed_layers(prelude, (tensor for layer in chosen for tensor in layer.inputs)), *chosen)
+    read = dict.fromkeys(tensor for layer in whole for tensor in layer.inputs)
     made = {tensor for layer in whole for tensor in layer.outputs}
     unread = (tensor for layer in chosen for tensor in layer.outputs if tensor not in read)
     return Graph(tuple(tensor for tensor in read if tensor not in made), whole, tuple(unread))
@@ -50,7 +49,7 @@ def _alone(chosen: list[Layer], fixed: list[Layer]) -> Graph:
 def excerpts(graph: Graph, at_most: int) -> list[Graph]:
     """None for a dynamic graph: TensorRT-RTX 1.4 can take one dynamic kernel for another (see `lookalikes`)."""
     weight_bytes = sum(layer.op.data.nbytes for layer in graph.layers if isinstance(layer.op, layers.Constant))
-    fixed, stretches = _split(graph)
+    prelude, stretches = _split(graph)
     if graph.dynamic or graph.has_control_flow or weight_bytes > MAX_WEIGHT_BYTES or len(stretches) < MIN_PRODUCTS:
         return []
     seen: Counter[object] = Counter()
@@ -61,4 +60,4 @@ def excerpts(graph: Graph, at_most: int) -> list[Graph]:
             kept.append(stretch)
     count = min(at_most, math.ceil(len(kept) / PRODUCTS_EACH))
     shares = (kept[len(kept) * index // count : len(kept) * (index + 1) // count] for index in range(count))
-    return [_alone([layer for stretch in share for layer in stretch], fixed) for share in shares]
+    return [_alone([layer for stretch in share for layer in stretch], prelude) for share in shares]

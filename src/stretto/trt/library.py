@@ -16,7 +16,7 @@ from stretto.ir.layers import EightBits
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 _DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT16: "HALF", DType.BFLOAT16: "BF16"}
-OLDEST = {RTX: (1, 4), CLASSIC: (10, 14)}
+OLDEST = {RTX: (1, 4), CLASSIC: (10, 13)}
 
 
 def installed(module: str) -> bool:
