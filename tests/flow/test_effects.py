@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import stretto
-from tests.harness import DEVICE, TF32, Fn, assert_same, check
+from tests.harness import DEVICE, TF32, Fn, assert_same, check, sample
 
 
 class Memory(nn.Module):
@@ -125,3 +125,29 @@ def test_state_that_cannot_be_kept_is_refused(step, as_buffer):
     with pytest.raises(stretto.StrettoError, match="reads 'state' and then replaces it"):
         stretto.compile(model, (torch.ones(2),))
     assert model.state.tolist() == [1, 1]
+
+
+class Lazy(nn.Module):
+    """Makes what it needs at its first call, and keeps it in one of several ways."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.tables = way, {}
+
+    def forward(self, x):
+        self.last_size, table = x.shape[0], torch.arange(4.0, device=x.device)
+        if self.way == "dict":
+            return x + self.tables.setdefault("table", table)
+        if not hasattr(self, "table"):
+            self.register_forward_hook(lambda module, args, result: None)
+            (self.register_buffer if self.way == "buffer" else self.__setattr__)("table", table)
+        return x + self.table
+
+
+@pytest.mark.parametrize("way", ["attribute", "buffer", "dict"])
+def test_tracing_leaves_nothing_behind_in_the_model(way):
+    model, x = nn.Sequential(Lazy(way)).eval(), sample(3, 4)
+    fast = stretto.compile(model, x, shapes=["1..5,4"])
+    assert not (hasattr(model[0], "last_size") or hasattr(model[0], "table"))
+    assert not (model[0].tables or model[0]._forward_hooks)
+    assert_same(fast(x), model(x))

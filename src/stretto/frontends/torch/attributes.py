@@ -1,12 +1,28 @@
 """Notices a model that keeps state by assignment, as in `self.last = x`. Export forgets all but its root's."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from stretto.aten.graph import AtenGraph
 from stretto.errors import StrettoError, StrettoWarning
+
+
+@contextmanager
+def left_as_found(model: torch.nn.Module) -> Iterator[None]:
+    """Export puts back what a traced call changes, but leaves the attributes and hooks that it adds, fake or not."""
+    registries = [name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict)]
+    holders = [held for m in model.modules() for held in (vars(m), *(vars(m).get(name, {}) for name in registries))]
+    before = [set(held) for held in holders]
+    try:
+        yield
+    finally:
+        for held, names in zip(holders, before, strict=True):
+            for name in set(held) - names:
+                del held[name]
 
 
 class Attributes:

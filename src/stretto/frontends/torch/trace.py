@@ -16,7 +16,7 @@ import torch
 from stretto import compat
 from stretto.aten.graph import AtenGraph, data_dependent_symbols
 from stretto.errors import StrettoError, summarize
-from stretto.frontends.torch.attributes import Attributes
+from stretto.frontends.torch.attributes import Attributes, left_as_found
 from stretto.frontends.torch.bounds import with_bounds
 from stretto.frontends.torch.importer import MODEL, Importer, is_users
 from stretto.frontends.torch.intercept import Interceptor
@@ -192,7 +192,7 @@ def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
             )
             dims = tuple(list(map(dim, spec.shape)) if spec.dtype else dim(spec.value) for spec in specs)
             # `opt_einsum` would fix every size to choose an order, which the converter does without.
-            with torch.backends.opt_einsum.flags(enabled=False):
+            with torch.backends.opt_einsum.flags(enabled=False), left_as_found(source.module):
                 program = torch.export.export(
                     recorder, examples, None, dynamic_shapes=(dims,) if point else None, strict=False
                 )
