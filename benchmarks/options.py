@@ -14,8 +14,10 @@ from benchmarks.speed import table
 EIGHT_BITS = [partial(contenders.stretto_in, precision=precision) for precision in ("fp8", "int8")]
 ROWS = {
     ("resnet50", 32): [contenders.stretto_tuned],
+    ("vit", 1): EIGHT_BITS[:1],
     ("vit", 32): EIGHT_BITS,
     ("bert", 1): [*EIGHT_BITS, contenders.stretto_tuned],
+    ("gpt2", 1): EIGHT_BITS[:1],
     ("gpt2", 32): [*EIGHT_BITS, contenders.stretto_tuned],
     ("llama_prefill", 8): EIGHT_BITS,
     ("llama_decode", 1): [*EIGHT_BITS, contenders.torch_compile],

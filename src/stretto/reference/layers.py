@@ -64,7 +64,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "leaky_relu": lambda x, alpha, beta: F.leaky_relu(x, alpha),
     "clip": lambda x, alpha, beta: x.clamp(alpha, beta),
     "hard_sigmoid": lambda x, alpha, beta: (x * alpha + beta).clamp(0, 1),
-    "gelu_erf": lambda x, alpha, beta: F.gelu(x),
+    # With AVX-512, `F.gelu` gives NaN for infinity.
+    "gelu_erf": lambda x, alpha, beta: torch.where(x == math.inf, x, F.gelu(x)),
     "gelu_tanh": lambda x, alpha, beta: F.gelu(x, approximate="tanh"),
 }
 

@@ -64,7 +64,12 @@ def write_kernels(library: Library, builder: Any, graph: Graph, gpu: int, file: 
 
     def open_gpu() -> Any:
         driver.cuInit(0)
-        return driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(gpu)[1])[1]
+        failure, device = driver.cuDeviceGet(gpu)
+        if not failure:
+            failure, context = driver.cuDevicePrimaryCtxRetain(device)
+        if failure:  # TensorRT would take the first GPU instead.
+            raise StrettoError(f"GPU {gpu} does not open: {failure.name}")
+        return context
 
     with ThreadPoolExecutor() as threads:
         opened = threads.submit(open_gpu)
