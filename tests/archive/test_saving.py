@@ -18,6 +18,7 @@ import stretto
 from stretto import StrettoError, StrettoWarning
 from stretto.archive import format as saved_file
 from stretto.archive.rebuild import start
+from stretto.runtime.program import Outline
 from stretto.runtime.stand_in import Record, Row, StandIn, find_class
 from tests.archive.editing import members_of, reworded, zipped
 from tests.archive.models import Everything, Pair, Result, call, flat
@@ -244,6 +245,29 @@ def test_a_file_without_the_second_copy_runs(lean):
         assert_same(candidate(x), model(x).detach(), 4e-3)
     with pytest.raises(StrettoError, match="portable=False"):
         fast.swap_weights(model)
+
+
+def either_way(x, weight):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x @ weight,))
+
+
+def test_a_file_without_layers_still_knows_of_its_branches_and_products():
+    """A CUDA graph would replay one branch for every input."""
+    x, weight = torch.rand(4, 8), torch.eye(8)
+    stretto.compile(Fn(either_way), (x, weight), fallback=False).save(file := io.BytesIO(), portable=False)
+    saved = saved_file.read(io.BytesIO(file.getvalue()))
+    for again in (saved, saved.without_layers()):
+        (step,) = again.program.variants[0].engines()
+        assert (step.graph.layers, step.outline) == ((), Outline(products=1, has_control_flow=True))
+
+
+@pytest.mark.gpu
+def test_a_file_without_layers_takes_both_branches():
+    x, weight = torch.rand(4, 8, device="cuda"), torch.eye(8, device="cuda")
+    stretto.compile(Fn(either_way), (x, weight), fallback=False).save(file := io.BytesIO(), portable=False)
+    fast = stretto.load(io.BytesIO(file.getvalue()))
+    for _ in range(8):
+        assert_same(fast(x.neg_(), weight), either_way(x, weight), 4e-3)
 
 
 def test_weights_in_several_shards_come_back(saved, monkeypatch):

@@ -49,7 +49,7 @@ class Saved:
 
     def without_layers(self) -> "Saved":
         def strip(step: EngineStep) -> EngineStep:
-            return replace(step, graph=replace(step.graph, layers=()))
+            return replace(step, graph=replace(step.graph, layers=()), left_out=step.outline)
 
         return replace(self, program=rewritten(self.program, EngineStep, strip), trace=None)
 

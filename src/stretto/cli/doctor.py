@@ -110,7 +110,8 @@ def _torch(m: Machine) -> Finding:
 def _tensorrt(m: Machine) -> Finding:
     if m.tensorrt is None:
         return Finding("TensorRT", "problem", "does not load", m.tensorrt_error)
-    package, oldest = ("tensorrt-rtx", "1.4") if m.rtx else ("tensorrt", "10.13")
+    module = library.RTX if m.rtx else library.CLASSIC
+    package, oldest = module.replace("_", "-"), ".".join(map(str, library.OLDEST[module]))
     found = f"{'TensorRT-RTX' if m.rtx else 'TensorRT'} {m.tensorrt}"
     found += f", for CUDA {m.tensorrt_cuda}" if m.tensorrt_cuda else ""
     if Version(m.tensorrt) < Version(oldest):

@@ -8,7 +8,6 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.ir.graph import Tensor
-from stretto.ir.layers import PRODUCTS
 from stretto.ir.sizes import Point, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.lane import Lane, Recurring
@@ -38,7 +37,7 @@ class Engine:
     def __init__(self, step: EngineStep, tensorrt: str, lane: Lane, cuda_graphs: bool, store: Store | None) -> None:
         self._graph, self._lane = step.graph, lane
         # A graph would record which branch was taken, or how often a loop ran.
-        self._steady = not step.graph.has_control_flow
+        self._steady = not step.outline.has_control_flow
         self._cuda_graphs = cuda_graphs and self._steady
         self._dynamic = step.graph.dynamic
         self._plan, first = load_plan(step, tensorrt, lane.index, store)
@@ -46,7 +45,7 @@ class Engine:
         self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
         self._last_key: object = None
         self._reshapes, self._contexts = 0, 1
-        self._products = sum(isinstance(layer.op, PRODUCTS) for layer in step.graph.layers)
+        self._products = step.outline.products
         self._replays = Recurring[Replay](lane, MAX_REPLAYS, patience=int(self._dynamic))
 
     def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:

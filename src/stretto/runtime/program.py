@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
 from stretto.ir.graph import Graph
+from stretto.ir.layers import PRODUCTS
 from stretto.ir.sizes import Condition
 from stretto.runtime.report import Report
 from stretto.runtime.signature import Signature
@@ -22,6 +24,14 @@ class Slot:
     copy: bool = False
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What running an engine needs to know of its layers."""
+
+    products: int
+    has_control_flow: bool
+
+
 @dataclass(frozen=True, eq=False)
 class EngineStep:
     graph: Graph
@@ -29,6 +39,13 @@ class EngineStep:
     inputs: tuple[int | None, ...]
     """A slot for each input. None marks an empty tensor that is there only for its shape."""
     outputs: tuple[int, ...]
+    left_out: Outline | None = None
+    """Stands for the graph's layers in a model that was saved without them."""
+
+    @cached_property
+    def outline(self) -> Outline:
+        products = sum(isinstance(layer.op, PRODUCTS) for layer in self.graph.layers)
+        return self.left_out or Outline(products, self.graph.has_control_flow)
 
 
 @dataclass(frozen=True, eq=False)

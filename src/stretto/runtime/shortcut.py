@@ -40,7 +40,7 @@ def recordable(variant: Variant) -> bool:
 
     def steady(step: Any) -> bool:
         if not isinstance(step, TorchStep):
-            return isinstance(step, EngineStep) and not step.graph.has_control_flow
+            return isinstance(step, EngineStep) and not step.outline.has_control_flow
         builtin = step.op.namespace == "aten" and compat.has_gpu_kernel(step.op)
         return builtin and not step.measures and torch.Tag.nondeterministic_seeded not in step.op.tags
 
