@@ -111,11 +111,10 @@ def _tensorrt(m: Machine) -> Finding:
     if m.tensorrt is None:
         return Finding("TensorRT", "problem", "does not load", m.tensorrt_error)
     module = library.RTX if m.rtx else library.CLASSIC
-    package, oldest = module.replace("_", "-"), ".".join(map(str, library.OLDEST[module]))
     found = f"{'TensorRT-RTX' if m.rtx else 'TensorRT'} {m.tensorrt}"
     found += f", for CUDA {m.tensorrt_cuda}" if m.tensorrt_cuda else ""
-    if Version(m.tensorrt) < Version(oldest):
-        return Finding("TensorRT", "problem", found, f"Run `pip install '{package}>={oldest}'`.")
+    if library.too_old(module, m.tensorrt):
+        return Finding("TensorRT", "problem", found, library.upgrade_advice(module))
     if m.gpu is None:
         return Finding("TensorRT", "ok", found)
     older_driver = (m.tensorrt_cuda or 0) > (m.driver_cuda or 0)
@@ -125,6 +124,7 @@ def _tensorrt(m: Machine) -> Finding:
             return Finding("TensorRT", "note", found, f"It runs on Hopper, but NVIDIA does not list that. {classic}")
         return Finding("TensorRT", "problem", found, f"Its plans are not made for this GPU. {classic}")
     if older_driver:
+        package = module.replace("_", "-")
         fix = f"Install a driver of release 580 or later, or replace it with `{package}-cu{m.driver_cuda}`."
         return Finding("TensorRT", "problem", found, fix)
     return Finding("TensorRT", "ok", found)

@@ -49,8 +49,10 @@ def _alone(chosen: list[Layer], prelude: list[Layer]) -> Graph:
 def excerpts(graph: Graph, at_most: int) -> list[Graph]:
     """None for a dynamic graph: TensorRT-RTX 1.4 can take one dynamic kernel for another (see `lookalikes`)."""
     weight_bytes = sum(layer.op.data.nbytes for layer in graph.layers if isinstance(layer.op, layers.Constant))
+    if graph.dynamic or graph.has_control_flow or weight_bytes > MAX_WEIGHT_BYTES:
+        return []
     prelude, stretches = _split(graph)
-    if graph.dynamic or graph.has_control_flow or weight_bytes > MAX_WEIGHT_BYTES or len(stretches) < MIN_PRODUCTS:
+    if len(stretches) < MIN_PRODUCTS:
         return []
     seen: Counter[object] = Counter()
     kept = []

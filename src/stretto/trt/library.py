@@ -28,15 +28,19 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"[0-9]+", version)[:2]))
 
 
-def _too_old(module: str, version: str) -> bool:
+def too_old(module: str, version: str) -> bool:
     return _release(version) < OLDEST[module]
+
+
+def upgrade_advice(module: str) -> str:
+    return f"Run `pip install '{module.replace('_', '-')}>={'.'.join(map(str, OLDEST[module]))}'`."
 
 
 def _known_too_old(module: str) -> bool:
     """Judged without importing it, so that the two flavours never share a process."""
     for package in (module, f"{module}_cu13", f"{module}_cu12"):
         with suppress(importlib.metadata.PackageNotFoundError):
-            return _too_old(module, importlib.metadata.version(package))
+            return too_old(module, importlib.metadata.version(package))
     return False
 
 
@@ -157,9 +161,8 @@ def load(module: str) -> Library:
         raise StrettoError(
             f"TensorRT does not load ({summarize(error)}). Run `pip install --force-reinstall {package}`."
         ) from error
-    if _too_old(module, api.__version__):
-        oldest = ".".join(map(str, OLDEST[module]))
-        raise StrettoError(f"{package} {api.__version__} is too old. Run `pip install '{package}>={oldest}'`.")
+    if too_old(module, api.__version__):
+        raise StrettoError(f"{package} {api.__version__} is too old. {upgrade_advice(module)}")
     errors = Errors()
 
     class Logger(api.ILogger):  # type: ignore[name-defined,misc]
