@@ -102,6 +102,20 @@ def test_whatever_tracing_assumed_the_answer_is_right_at_every_size(model):
     check(model, *(sample(*size) for size in sizes), shapes=["1..3,1..5"])
 
 
+@pytest.mark.parametrize(
+    ("at_one", "elsewhere", "engines"),
+    [
+        (lambda table, n: table[:n], lambda table, n: table[:n], 1),
+        (lambda table, n: table[8 - n :], lambda table, n: table[8 - n :], 1),
+        (lambda table, n: table[7:], lambda table, n: table[:n], 2),
+    ],
+)
+def test_paths_share_an_engine_only_if_they_take_the_same_slice(at_one, elsewhere, engines):
+    table = sample(8)
+    model = Fn(lambda x: x + (at_one if x.shape[0] == 1 else elsewhere)(table, x.shape[0]))
+    assert len(check(model, sample(3), sample(1), sample(8), shapes=["1..8"]).report.engines) == engines
+
+
 def test_forms_of_dynamic_shapes():
     def model(x, y):
         return x.sum() + y[::2]

@@ -1,6 +1,7 @@
 """Tests whether a traced graph is also right at sizes that its trace did not promise."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -78,6 +79,11 @@ def same_at(first: Trace, second: Trace, point: Point) -> bool:
     return first.tree == second.tree and _number(first.graph, point, numbers) == _number(second.graph, point, numbers)
 
 
+def _closed(x: Any, dim: int, start: Any, end: Any, step: Any) -> tuple[Any, ...]:
+    """A slice's arguments. The tracer writes an open end as None if the other is symbolic, and else as a number."""
+    return x, dim, 0 if start is None else start, sys.maxsize if end is None else end, step
+
+
 def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> object:
     """Give equal numbers to values that are computed alike, and return those of the results."""
     values: dict[Var, object] = {var: ("input", index) for index, var in enumerate(graph.inputs) if var}
@@ -100,6 +106,8 @@ def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> objec
 
     for node in graph.nodes:
         args = map_leaves(describe, node.args)
+        if node.op is aten.slice.Tensor:
+            args = _closed(*args)
         packet = getattr(node.op, "overloadpacket", None)
         for index, result in enumerate(node.outputs):
             source = next(leaves(node.args), None)
