@@ -102,6 +102,32 @@ def test_whatever_tracing_assumed_the_answer_is_right_at_every_size(model):
     check(model, *(sample(*size) for size in sizes), shapes=["1..3,1..5"])
 
 
+def measured_before_a_write(x):
+    rows, y = len(x[:3]), x.clone()
+    y[0] = 1
+    return y * rows
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x * x[:3].shape[0],
+        lambda x: torch.zeros(x[2:].shape),
+        lambda x: x * x.squeeze().ndim,
+        lambda x: x * x.clone().squeeze_().ndim,
+        lambda x: x + 2 if x.is_same_size(x.T) else x + 1,
+        measured_before_a_write,
+    ],
+)
+def test_the_shape_of_a_result_that_is_otherwise_unused_is_right_at_every_size(model):
+    check(model, *(sample(n, 2) for n in (4, 1, 2, 3)), shapes=["1..4,2"])
+
+
+def test_an_unused_result_costs_no_engine():
+    fast = check(lambda x: (x[:3].squeeze(), x + 1)[1], *(sample(n, 2) for n in (4, 1, 2)), shapes=["1..4,2"])
+    assert len(fast.report.engines) == 1
+
+
 @pytest.mark.parametrize(
     ("at_one", "elsewhere", "engines"),
     [

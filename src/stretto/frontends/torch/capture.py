@@ -74,7 +74,7 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
         if settled.all():
             break
         point = domain.extremes(~settled)[0]
-        if traces == max_traces:
+        if traces + _fewest_more_traces(first, domain, ~settled) > max_traces:
             raise _too_many_paths(first, point, max_traces)
         try:
             new = _region(trace(source, point), point, domain)
@@ -85,7 +85,7 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
         covered = domain.where(new.condition)
         probes = domain.extremes(covered & ~settled)
         for old in regions:
-            if all(old.check.holds(p) and same_at(old.trace, new.trace, p) for p in probes):
+            if all(old.check.graph_holds(p) and same_at(old.trace, new.trace, p) for p in probes):
                 old.alternatives += new.alternatives
                 break
         else:
@@ -125,7 +125,7 @@ def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:
 
 def _region(traced: Trace, point: Point, domain: Domain) -> _Region:
     """Find which of the ops' guards matter, by checking shapes where each fails."""
-    check = ShapeCheck(traced.graph)
+    check = ShapeCheck(traced)
     needed = list(traced.decisions)
     inside = domain.where(all_of(needed))
     failures = {guard: mask for guard in traced.guards if (mask := inside & ~domain.where(guard)).any()}
@@ -155,6 +155,17 @@ def _given_up(source: Source, region: _Region, domain: Domain) -> Mask:
         and all(symbol.name in source.optional for symbol in sizes.symbols(condition))
     ]
     return ~domain.where(all_of(settled))
+
+
+def _fewest_more_traces(traced: Trace, domain: Domain, unsettled: Mask) -> int:
+    """A lower bound, so that a loop over a long dynamic size is refused before it is unrolled many times."""
+    earlier: list[Condition] = []
+    for decision in traced.decisions:
+        if decision in traced.numbers:
+            same_way = all_of([*earlier, *(guard for guard in traced.guards if guard not in traced.numbers)])
+            return max(1, domain.count_values(traced.numbers[decision], unsettled & domain.where(same_way)))
+        earlier.append(decision)
+    return 1
 
 
 def _alike(regions: list[_Region], point: Point) -> Condition:

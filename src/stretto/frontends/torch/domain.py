@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stretto.ir import sizes
-from stretto.ir.sizes import Condition, Point, Symbol
+from stretto.ir.sizes import Condition, Point, Size, Symbol
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
@@ -55,6 +55,11 @@ class Domain:
         with np.errstate(all="ignore"):
             holds = sizes.evaluate(condition, self._columns, _VECTORISED)
         return np.broadcast_to(holds, next(iter(self._columns.values())).shape)
+
+    def count_values(self, size: Size, mask: Mask) -> int:
+        with np.errstate(all="ignore"):
+            values = sizes.evaluate(size, self._columns, _VECTORISED)
+        return len(np.unique(np.broadcast_to(values, mask.shape)[mask]))
 
     def extremes(self, mask: Mask) -> list[dict[str, int]]:
         """The largest and the smallest point of `mask`."""

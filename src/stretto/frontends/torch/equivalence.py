@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,32 +27,44 @@ def _frozen(value: Any) -> object:
     return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
 
 
+def _results(node: Node) -> list[Any]:
+    """Without what only training needs, such as a norm's saved mean, which has another shape on the meta device."""
+    return [None if index and "batch_norm" in str(node.op) else result for index, result in enumerate(node.results)]
+
+
+def _distinct(nodes: Iterable[Node]) -> dict[object, Node]:
+    """One node for each way in which an op is called on dynamic sizes."""
+
+    def summary(leaf: Any) -> Any:
+        return (leaf.dtype, leaf.shape) if isinstance(leaf, Var) else leaf
+
+    return {
+        (node.op, _frozen(map_leaves(summary, (node.args, _results(node))))): node
+        for node in nodes
+        if isinstance(node.op, compat.OpOverload)
+        and node.op not in RECURRENT  # Any length but 0 will do, and asking would unroll them.
+        and symbols_in(node.args)
+        and not data_dependent_symbols((node.args, node.results))
+    }
+
+
 class ShapeCheck:
     """Asks each op for its result's shape at concrete sizes, and compares with the graph's."""
 
-    def __init__(self, graph: AtenGraph) -> None:
-        def summary(leaf: Any) -> Any:
-            return (leaf.dtype, leaf.shape) if isinstance(leaf, Var) else leaf
-
-        # What only training needs, such as a norm's saved mean, has another shape on the meta device.
-        norms = [node for node in graph.nodes if "batch_norm" in str(node.op)]
-        self._unused = {var for node in norms for var in node.outputs[1:]} - set(graph.uses())
-        self._nodes = {
-            (node.op, _frozen(map_leaves(summary, (node.args, self._used(node))))): node
-            for node in graph.walk()
-            if isinstance(node.op, compat.OpOverload)
-            and node.op not in RECURRENT  # Any length but 0 will do, and asking would unroll them.
-            and symbols_in(node.args)
-            and not data_dependent_symbols((node.args, node.results))
-        }.values()
+    def __init__(self, traced: Trace) -> None:
+        self._in_graph = _distinct(traced.graph.walk())
+        self._in_model = _distinct(traced.calls) | self._in_graph
         self._verdicts: dict[object, bool] = {}
 
-    def _used(self, node: Node) -> list[Any]:
-        return [None if isinstance(result, Var) and result in self._unused else result for result in node.results]
+    def graph_holds(self, point: Point) -> bool:
+        """Whether the graph can run at `point`."""
+        with quietly():
+            return all(self._node_holds(node, point) for node in self._in_graph.values())
 
     def holds(self, point: Point) -> bool:
+        """Whether, besides, the model sees the shapes at `point` that it saw when it was traced."""
         with quietly():
-            return all(self._node_holds(node, point) for node in self._nodes)
+            return all(self._node_holds(node, point) for node in self._in_model.values())
 
     def _node_holds(self, node: Node, point: Point) -> bool:
         def concrete(leaf: Any) -> Any:
@@ -65,7 +78,7 @@ class ShapeCheck:
                 results = run_op(node.op, map_leaves(concrete, node.args), torch.device("meta"))
                 self._verdicts[key] = all(
                     tuple(got.shape) == sizes.evaluate_shape(want.shape, point)
-                    for got, want in zip(results, self._used(node), strict=True)
+                    for got, want in zip(results, _results(node), strict=False)
                     if isinstance(want, Var) and got is not None
                 )
             except Exception:  # The op refuses these sizes, in whatever way it likes.

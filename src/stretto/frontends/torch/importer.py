@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,21 @@ class Importer:
         if isinstance(value, torch.Tensor):
             return Var(value.dtype, tuple(map(self._translate, value.shape)))
         return self._translate(value)
+
+    def every_call(self, program: ExportedProgram) -> Iterator[Node]:
+        """Each op that makes a tensor, used or not, as a node that is linked to no other."""
+
+        def described(leaf: Any) -> Any:
+            return map_leaves(self._fresh, leaf.meta.get("val")) if isinstance(leaf, fx.Node) else leaf
+
+        modules = (module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule))
+        for node in (node for module in modules for node in module.graph.nodes):
+            op = node.target
+            if isinstance(op, compat.OpOverload) and op not in STRIDED:
+                results = tuple(leaves(described(node)))
+                if any(isinstance(result, Var) for result in results):
+                    args = map_leaves(described, full_arguments(op, node.args, node.kwargs))
+                    yield Node(pure_twin(op) or ORIGINALS.get(op, op), args, results, Origin(node.name))
 
     def program(self, program: ExportedProgram) -> AtenGraph:
         signature = program.graph_signature

@@ -121,6 +121,8 @@ def _unique(
 
 _DOUBLES[torch._pack_padded_sequence] = _refuse_packing
 _DOUBLES |= dict.fromkeys((torch.kron, torch.Tensor.kron), _kron)  # PyTorch's own fixes every size.
+# As an op, this would decide on sizes where no decision is looked for.
+_DOUBLES |= dict.fromkeys((torch.is_same_size, torch.Tensor.is_same_size), lambda a, other: a.shape == other.shape)
 _DOUBLES |= dict.fromkeys((torch.unique, torch.Tensor.unique), partial(_unique, False))
 _DOUBLES |= dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), partial(_unique, True))
 

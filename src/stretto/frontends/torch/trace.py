@@ -12,9 +12,10 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from stretto import compat
-from stretto.aten.graph import AtenGraph, data_dependent_symbols
+from stretto.aten.graph import AtenGraph, Node, data_dependent_symbols
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.attributes import Attributes, left_as_found
 from stretto.frontends.torch.bounds import with_bounds
@@ -49,6 +50,10 @@ class Trace:
     """What the model's own code decided from sizes, and where. The graph is wrong elsewhere."""
     guards: list[Condition]
     """What ops assumed to work out shapes and strides. The graph is often right elsewhere too."""
+    calls: tuple[Node, ...]
+    """Every op that the model ran. It may have read the shape of a result that the graph has no use for."""
+    numbers: dict[Condition, Size]
+    """The decisions that took a size as a Python number, with that size. Each of its values is another path."""
 
 
 class _Recorder(torch.nn.Module):
@@ -71,6 +76,8 @@ class _Notes:
         self.translate = Translator()
         self.inputs: list[tuple[Size, Any]] = []
         self.decisions: dict[tuple[Any, Any], str] = {}
+        self.read_by_ops: dict[Any, str] = {}
+        """The inputs' sizes that an op, such as `unbind`, took as plain numbers, and where."""
         self.outputs: list[Any] = []
         self.tree = LEAF
         self.interceptor = Interceptor()
@@ -125,17 +132,20 @@ class _Notes:
     def _decided(self, expression: Any, answer: Any, frame: FrameType | None) -> None:
         if not expression.free_symbols or (expression, answer) in self.decisions:
             return
-        where = ""
+        where, in_op = "", False
         while frame and frame.f_code is not _Notes.run.__code__:
             code = frame.f_code
-            if code.co_name == "__torch_dispatch__":
-                return  # Inside an op, where no decision changes which ops are recorded.
+            in_op = in_op or code.co_name == "__torch_dispatch__"
+            if in_op and not expression.is_Symbol:
+                return  # Inside an op, no decision changes which ops are recorded.
             if code.co_name == "guard_or_false" and not answer:
                 return  # A shortcut that was not taken. The long way is right at any size.
             if not where and is_users(code.co_filename):
                 where = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        if frame:
+        if frame and in_op:
+            self.read_by_ops.setdefault(self.translate.known.get(expression), where)
+        elif frame:
             self.decisions[expression, answer] = where
 
 
@@ -176,7 +186,9 @@ def without_autocast() -> Iterator[None]:
         yield
 
 
-def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
+def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, ExportedProgram]:
+    """The program as it was recorded, and without writes."""
+
     def dim(size: Any) -> Any:
         return torch.export.Dim.AUTO if isinstance(size, Expr) and sizes.evaluate(size, point) > 1 else None
 
@@ -196,7 +208,7 @@ def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
                 program = torch.export.export(
                     recorder, examples, None, dynamic_shapes=(dims,) if point else None, strict=False
                 )
-            return without_distant_writes(program)
+            return program, without_distant_writes(program)
     except StrettoError:
         raise
     except Exception as error:
@@ -215,29 +227,35 @@ def _export(recorder: _Recorder, point: Point) -> torch.export.ExportedProgram:
 def trace(source: Source, point: Point) -> Trace:
     recorder = _Recorder(source)
     notes, translate = recorder.notes, recorder.notes.translate
-    program = _export(recorder, point)
-    graph = Importer(translate, notes.interceptor.minds_layout).program(program)
+    recorded, program = _export(recorder, point)
+    importer = Importer(translate, notes.interceptor.minds_layout)
+    graph = importer.program(program)
+    calls = tuple(importer.every_call(recorded)) if point else ()
     notes.attributes.refuse_lost_state(graph)
     traced_inputs, traced_outputs = iter(graph.inputs), iter(graph.outputs)
     inputs = tuple(next(traced_inputs) if _is_traced(spec) else None for spec in source.signature.inputs)
     outputs = tuple(next(traced_outputs) if isinstance(leaf, _TRACED) else leaf for leaf in notes.outputs)
 
     decisions: dict[Condition, str] = {}
+    numbers: dict[Condition, Size] = {}
     for (expression, answer), where in notes.decisions.items():
         size = translate.sympy(expression)
         if sizes.kind_of(size) is bool:
             decisions.setdefault(size if answer else sizes.apply("not", size), where)
         else:
-            decisions.setdefault(
-                sizes.apply("eq", size, int(answer) if sizes.kind_of(size) is int else float(answer)), where
-            )
+            fixed = sizes.apply("eq", size, int(answer) if sizes.kind_of(size) is int else float(answer))
+            decisions.setdefault(fixed, where)
+            numbers[fixed] = size
     for size, actual in notes.inputs:
         # Tracing may have fixed a size or tied it to another, and never sees an empty one as such.
-        decisions.setdefault(sizes.apply("eq", size, translate(actual)), "")
+        fixed = sizes.apply("eq", size, translate(actual))
+        decisions.setdefault(fixed, notes.read_by_ops.get(size, ""))
+        if size in notes.read_by_ops and isinstance(translate(actual), int):
+            numbers[fixed] = size
         if isinstance(actual, torch.SymInt):
             decisions.setdefault(size > 0, "")
     # Some ops, such as `squeeze`, take a dynamic size to be neither 0 nor 1 and leave no guard that says so.
-    dims = dict.fromkeys(size for node in graph.walk() for var in node.inputs for size in var.shape)
+    dims = dict.fromkeys(size for node in (*graph.walk(), *calls) for var in node.inputs for size in var.shape)
     usual = [size for size in dims if isinstance(size, Expr) and not data_dependent_symbols(size)]
     guards: list[Condition] = [
         sizes.apply("not", sizes.apply("eq", size, odd))
@@ -260,4 +278,6 @@ def trace(source: Source, point: Point) -> Trace:
         notes.tree,
         {c: where for c, where in decisions.items() if c is not True and not data_dependent_symbols(c)},
         [guard for guard in dict.fromkeys(guards) if isinstance(guard, Expr)],
+        calls,
+        numbers,
     )
