@@ -14,6 +14,9 @@ from torch.utils import _pytree as pytree
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "pytree"]
 
+_LONG = 60
+"""Parts in a test on sizes. Ordinary models make no test this long."""
+
 
 def raw_stream(device_index: int) -> int:
     """The current CUDA stream's handle, at a tenth of the cost of a `Stream` object."""
@@ -89,20 +92,36 @@ def allow_size(size: Any, low: int, high: int) -> None:
     ranges[symbol_of(size)] = type(ranges[symbol_of(size)])(low, high)
 
 
-def watch_decisions(shape_env: Any, record: Callable[[Any, Any, FrameType], None]) -> None:
+def _is_long(expression: Any) -> bool:
+    parts = [expression]
+    for part in parts:
+        parts += part.args
+        if len(parts) > _LONG:
+            return True
+    return False
+
+
+def watch_decisions(shape_env: Any, record: Callable[[Any, Any, FrameType], None]) -> list[tuple[Any, Any]]:
     """Call `record(expression, answer, frame)` whenever tracing turns a size into a plain value.
 
     The environment's own guards will not do: they leave out whatever an earlier guard implies.
+
+    PyTorch tries to prove each test from the ranges, which takes minutes where sizes nest, as "same" padding
+    makes them. So a long test is just answered for the traced sizes. The list returned gathers these guards.
     """
-    evaluate = shape_env.evaluate_sym_node
+    evaluate, unproved = shape_env.evaluate_sym_node, []
 
     def watched(node: Any, *args: Any, **kwargs: Any) -> Any:
         expression = node.expr
-        answer = evaluate(node, *args, **kwargs)
+        if isinstance(node.hint, bool) and _is_long(expression):
+            unproved.append((expression, answer := node.hint))
+        else:
+            answer = evaluate(node, *args, **kwargs)
         record(expression, answer, sys._getframe(1))
         return answer
 
     shape_env.evaluate_sym_node = watched
+    return unproved
 
 
 def stop_watching(shape_env: Any) -> None:

@@ -1,5 +1,7 @@
 """Every error and warning that Stretto raises."""
 
+import textwrap
+
 
 class StrettoError(Exception):
     """Base of all Stretto's errors. The message names the cause and what to do."""
@@ -24,4 +26,4 @@ class BuildError(StrettoError):
 def summarize(error: BaseException) -> str:
     """The type and first line of somebody else's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    return f"{type(error).__name__}: {textwrap.shorten(lines[0], 400)}" if lines else type(error).__name__

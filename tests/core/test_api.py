@@ -80,68 +80,6 @@ def test_the_model_is_not_changed_and_later_changes_do_not_reach_the_engine():
     assert_same(fast(x), before.eval()(x), TF32)
 
 
-@pytest.mark.parametrize("example", [1, 2])
-def test_a_branch_on_size_one_is_followed(example):
-    calls = [sample(n, 3) for n in (example, 1, 2, 8)]
-    fast = check(lambda x: x * 2 if x.shape[0] == 1 else x + 1, *calls, shapes=["1..8,3"])
-    assert len(fast.report.engines) == 2
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: x.squeeze() + 1,
-        lambda x: x[:, :3] * 2,
-        lambda x: x.T.contiguous() * (3 if x.shape[0] > 1 else 5),
-        lambda x: x.sum(1) if x.shape[1] % 2 else x.mean(1),
-        lambda x: sum(row * index for index, row in enumerate(x)),
-    ],
-)
-def test_whatever_tracing_assumed_the_answer_is_right_at_every_size(model):
-    sizes = [(2, 4), *((b, n) for b in (1, 2, 3) for n in (1, 2, 3, 5))]
-    check(model, *(sample(*size) for size in sizes), shapes=["1..3,1..5"])
-
-
-def measured_before_a_write(x):
-    rows, y = len(x[:3]), x.clone()
-    y[0] = 1
-    return y * rows
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: x * x[:3].shape[0],
-        lambda x: torch.zeros(x[2:].shape),
-        lambda x: x * x.squeeze().ndim,
-        lambda x: x * x.clone().squeeze_().ndim,
-        lambda x: x + 2 if x.is_same_size(x.T) else x + 1,
-        measured_before_a_write,
-    ],
-)
-def test_the_shape_of_a_result_that_is_otherwise_unused_is_right_at_every_size(model):
-    check(model, *(sample(n, 2) for n in (4, 1, 2, 3)), shapes=["1..4,2"])
-
-
-def test_an_unused_result_costs_no_engine():
-    fast = check(lambda x: (x[:3].squeeze(), x + 1)[1], *(sample(n, 2) for n in (4, 1, 2)), shapes=["1..4,2"])
-    assert len(fast.report.engines) == 1
-
-
-@pytest.mark.parametrize(
-    ("at_one", "elsewhere", "engines"),
-    [
-        (lambda table, n: table[:n], lambda table, n: table[:n], 1),
-        (lambda table, n: table[8 - n :], lambda table, n: table[8 - n :], 1),
-        (lambda table, n: table[7:], lambda table, n: table[:n], 2),
-    ],
-)
-def test_paths_share_an_engine_only_if_they_take_the_same_slice(at_one, elsewhere, engines):
-    table = sample(8)
-    model = Fn(lambda x: x + (at_one if x.shape[0] == 1 else elsewhere)(table, x.shape[0]))
-    assert len(check(model, sample(3), sample(1), sample(8), shapes=["1..8"]).report.engines) == engines
-
-
 def test_forms_of_dynamic_shapes():
     def model(x, y):
         return x.sum() + y[::2]

@@ -11,7 +11,7 @@ import stretto
 from stretto import StrettoError
 from stretto.frontends.shapes import parse
 from stretto.runtime.signature import describe
-from tests.harness import Fn, assert_same, check, sample
+from tests.harness import Fn, assert_same, sample
 
 
 def scaled_sum(x, y, scale=2):
@@ -129,19 +129,6 @@ def test_a_size_that_takes_too_many_paths_is_named_after_one_trace(function):
     with pytest.raises(StrettoError, match=r"different paths.*n == .*test_bad_input.py"):
         stretto.compile(Fn(model), shapes=["n=1..17"])
     assert next(traces) == 1
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: x * int(x.shape[0] // 40),
-        lambda x: x * len(x) if x.shape[0] < 4 else x + 1,
-        lambda x: x * len(x[:3]),
-        lambda x: x * 2 if x.shape[0] == 2 else x + 1,
-    ],
-)
-def test_a_wide_range_with_few_paths_is_not_refused(model):
-    check(model, *(sample(n) for n in (2, 1, 3, 4, 40, 100)), shapes=["1..100"])
 
 
 def test_sizes_at_which_the_model_itself_fails_are_refused():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from stretto.errors import Unsupported
 from stretto.ir import sizes
 from stretto.ir.sizes import Symbol
-from tests.harness import check, sample
+from tests.harness import TF32, check, sample
 
 A, B = Symbol("a", 1, 9, 2), Symbol("b", 0, 5, 3)
 
@@ -94,3 +94,48 @@ def test_an_engine_gets_a_size_that_its_inputs_do_not_show():
 
     fast = check(model, sample(2, 3), sample(4, 5), sample(3, 2), shapes=["2..4,2..5"], fallback=True)
     assert len(fast.report.engines) == 2
+
+
+def given_sizes(x):
+    h, w = x.shape[2:]
+    return (
+        torch.linspace(-1, 1, w),
+        torch.linspace(0.5 / w, 1 - 0.5 / w, steps=h, dtype=torch.float16),
+        F.avg_pool2d(x, x.shape[2:]),
+        F.avg_pool2d(x, (1, w)),
+        torch.nn.AvgPool3d((3, h, w), stride=1)(x),
+        F.max_pool1d(x[0], w),
+        torch.nn.MaxPool2d((h, 1))(x),
+        torch.max_pool2d(x, kernel_size=[h, w], stride=2),
+        F.adaptive_avg_pool1d(x[0], h),
+        F.one_hot(x.argmax(-1), num_classes=w),
+        x.new_tensor([h, w]),
+        torch.as_tensor(x.shape[2:]),
+    )
+
+
+@pytest.mark.oldest
+def test_ops_that_take_plain_numbers_take_dynamic_sizes():
+    calls = (sample(2, 3, h, w) for h, w in [(5, 8), (1, 1), (30, 2), (3, 30)])
+    assert len(check(given_sizes, *calls, shapes=["2,3,1..30,1..30"]).report.engines) == 1
+
+
+def test_attention_scaled_by_a_dynamic_size():
+    def model(x):
+        return F.scaled_dot_product_attention(x, x, x, scale=x.shape[2] ** -0.5)
+
+    check(model, *(sample(1, 2, n, 8) for n in (5, 1, 30)), shapes=["1,2,1..30,8"], float32=TF32)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: F.avg_pool1d(x, x.shape[2] - 1),
+        lambda x: F.avg_pool1d(x, x.shape[2], 1, 1),
+        lambda x: F.avg_pool2d(x, (2, x.shape[2]), divisor_override=1),
+        lambda x: F.max_pool2d(x, (1, x.shape[2]), (2, 1)),
+        lambda x: torch.linspace(0, 9, x.shape[2], dtype=torch.int64) + x,
+    ],
+)
+def test_other_forms_of_those_ops_take_a_path_for_each_size(model):
+    check(model, sample(1, 2, 3), sample(1, 2, 4), shapes=["1,2,3..4"])

@@ -64,7 +64,7 @@ def _limits_from_checks(symbol: Symbol, checks: tuple[Condition, ...]) -> Iterat
             yield limit
 
 
-def _slice_length(x: Var, dim: int, start: Any, end: Any, step: Size) -> Size:
+def slice_length(x: Var, dim: int, start: Any, end: Any, step: Size) -> Size:
     size = x.shape[dim]
 
     def clamped(index: Size) -> Size:
@@ -86,7 +86,7 @@ def _bound(graph: AtenGraph, checks: tuple[Condition, ...], found: dict[str, Siz
                 if node.op is aten.slice.Tensor:  # Export gives up on this size, which would cost a break.
                     x, *bounds = node.args
                     known_x = replace(x, shape=tuple(sizes.substitute(part, found) for part in x.shape))
-                    found[size.name] = _slice_length(known_x, *(sizes.substitute(part, found) for part in bounds))
+                    found[size.name] = slice_length(known_x, *(sizes.substitute(part, found) for part in bounds))
                     continue
                 symbol = size
                 limits = [*_limits_from_op(node, index, axis, makers)]

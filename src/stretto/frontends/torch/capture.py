@@ -44,7 +44,6 @@ class Capture:
 class _Region:
     trace: Trace
     point: Point
-    check: ShapeCheck
     alternatives: list[list[Condition]]
     """The graph is right wherever all the conditions of one of these hold."""
 
@@ -83,9 +82,11 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
             settled = settled | domain.where(refusals[-1][0])
             continue
         covered = domain.where(new.condition)
-        probes = domain.extremes(covered & ~settled)
         for old in regions:
-            if all(old.check.graph_holds(p) and same_at(old.trace, new.trace, p) for p in probes):
+            # An earlier region has the first claim, so it would also take sizes that a later one has settled.
+            gained = covered & ~domain.where(old.condition)
+            agree = all(same_at(old.trace, new.trace, probe) for probe in (point, *domain.probes(gained)))
+            if agree and ShapeCheck(old.trace.graph.walk(), domain).holds(gained):
                 old.alternatives += new.alternatives
                 break
         else:
@@ -125,7 +126,7 @@ def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:
 
 def _region(traced: Trace, point: Point, domain: Domain) -> _Region:
     """Find which of the ops' guards matter, by checking shapes where each fails."""
-    check = ShapeCheck(traced)
+    check = ShapeCheck([*traced.calls, *traced.graph.walk()], domain)
     needed = list(traced.decisions)
     inside = domain.where(all_of(needed))
     failures = {guard: mask for guard in traced.guards if (mask := inside & ~domain.where(guard)).any()}
@@ -134,14 +135,15 @@ def _region(traced: Trace, point: Point, domain: Domain) -> _Region:
     for guard in sorted(failures, key=lambda guard: crowding[failures[guard]].min()):
         if (mask := inside & failures[guard]).any():
             alone = mask & (crowding == crowding[mask].min())
-            if not all(map(check.holds, domain.extremes(alone))):
+            if not check.holds(alone, thorough=False):
                 needed.append(guard)
                 inside = inside & ~failures[guard]
     for guard, failing in failures.items():
-        if (mask := inside & failing).any() and not all(map(check.holds, domain.extremes(mask))):
+        if not check.holds(inside & failing):
             needed.append(guard)
             inside = inside & ~failing
-    return _Region(traced, point, check, [needed])
+    needed += [condition for condition in check.exact if (inside & ~domain.where(condition)).any()]
+    return _Region(traced, point, [needed])
 
 
 def _given_up(source: Source, region: _Region, domain: Domain) -> Mask:
@@ -200,7 +202,8 @@ def _too_many_paths(first: Trace, point: Point, limit: int) -> StrettoError:
     )
     return StrettoError(
         f"The model takes more than {limit} different paths over its range of sizes, for instance at {_at(point)}."
-        f"{example} Make that size fixed, or keep it out of Python loops, branches and `int()`."
+        f"{example} Make that size fixed, or keep it out of Python loops, branches, `int()`, `float()` and `math`. "
+        "Write `x.shape[0]` for `len(x)`."
     )
 
 

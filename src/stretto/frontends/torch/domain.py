@@ -63,10 +63,22 @@ class Domain:
 
     def extremes(self, mask: Mask) -> list[dict[str, int]]:
         """The largest and the smallest point of `mask`."""
+        return self.probes(mask, every_side=False)
+
+    def probes(self, mask: Mask, every_side: bool = True) -> list[dict[str, int]]:
+        """The extremes, the two points next to them, and those where each symbol is largest against the others."""
         (rows,) = mask.nonzero()
-        volume = sum(np.log1p(column[rows]) for column in self._columns.values())
-        picks = dict.fromkeys((rows[np.argmax(volume)], rows[np.argmin(volume)]))
-        return [{name: int(column[row]) for name, column in self._columns.items()} for row in picks]
+        if not rows.size:
+            return []
+        sides = [np.log1p(column[rows]) for column in self._columns.values()]
+        volume = sum(sides)
+        places = [np.argmax(volume), np.argmin(volume)]
+        if every_side:
+            ordered = np.argsort(volume, kind="stable")
+            places += [*ordered[1:2], *ordered[-2:-1], *(np.argmax(2 * side - volume) for side in sides)]
+        return [
+            {name: int(column[row]) for name, column in self._columns.items()} for row in dict.fromkeys(rows[places])
+        ]
 
 
 def narrowed(symbol: Symbol, conditions: Sequence[Condition]) -> tuple[int, int]:

@@ -9,10 +9,12 @@ import torch
 
 from stretto import compat
 from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves, run_op, symbols_in
+from stretto.frontends.torch.bounds import slice_length
+from stretto.frontends.torch.domain import Domain, Mask
 from stretto.frontends.torch.intercept import RECURRENT
-from stretto.frontends.torch.trace import Trace, quietly
+from stretto.frontends.torch.trace import Trace, defined, quietly
 from stretto.ir import sizes
-from stretto.ir.sizes import Expr, Point
+from stretto.ir.sizes import Condition, Expr, Point
 
 aten = torch.ops.aten
 # Each gives its first argument's elements in order, so the result's shape says all about it.
@@ -32,13 +34,13 @@ def _results(node: Node) -> list[Any]:
     return [None if index and "batch_norm" in str(node.op) else result for index, result in enumerate(node.results)]
 
 
-def _distinct(nodes: Iterable[Node]) -> dict[object, Node]:
+def _distinct(nodes: Iterable[Node]) -> list[Node]:
     """One node for each way in which an op is called on dynamic sizes."""
 
     def summary(leaf: Any) -> Any:
         return (leaf.dtype, leaf.shape) if isinstance(leaf, Var) else leaf
 
-    return {
+    by_call = {
         (node.op, _frozen(map_leaves(summary, (node.args, _results(node))))): node
         for node in nodes
         if isinstance(node.op, compat.OpOverload)
@@ -46,25 +48,33 @@ def _distinct(nodes: Iterable[Node]) -> dict[object, Node]:
         and symbols_in(node.args)
         and not data_dependent_symbols((node.args, node.results))
     }
+    return list(by_call.values())
+
+
+def _keeps_shape(node: Node) -> Any:
+    """Exactly where a slice has its traced length. Its ends are clamped in more ways than probes find."""
+    if node.op is not aten.slice.Tensor:
+        return True
+    return defined(sizes.apply("eq", slice_length(*node.args), node.results[0].shape[node.args[1]]))
 
 
 class ShapeCheck:
-    """Asks each op for its result's shape at concrete sizes, and compares with the graph's."""
+    """Asks each op for its result's shape at concrete sizes, and compares with the traced one."""
 
-    def __init__(self, traced: Trace) -> None:
-        self._in_graph = _distinct(traced.graph.walk())
-        self._in_model = _distinct(traced.calls) | self._in_graph
+    def __init__(self, nodes: Iterable[Node], domain: Domain) -> None:
+        self._nodes, self._domain = _distinct(nodes), domain
         self._verdicts: dict[object, bool] = {}
+        self.exact: list[Condition] = [c for c in dict.fromkeys(map(_keeps_shape, self._nodes)) if c is not True]
+        """Conditions that shapes need, and that take no probe."""
+        self._broken = ~domain.where(sizes.all_of(self.exact))
 
-    def graph_holds(self, point: Point) -> bool:
-        """Whether the graph can run at `point`."""
+    def holds(self, mask: Mask, thorough: bool = True) -> bool:
+        """Whether the shapes are as traced throughout `mask`."""
+        if (mask & self._broken).any():
+            return False
         with quietly():
-            return all(self._node_holds(node, point) for node in self._in_graph.values())
-
-    def holds(self, point: Point) -> bool:
-        """Whether, besides, the model sees the shapes at `point` that it saw when it was traced."""
-        with quietly():
-            return all(self._node_holds(node, point) for node in self._in_model.values())
+            points = self._domain.probes(mask, thorough)
+            return all(self._node_holds(node, point) for point in points for node in self._nodes)
 
     def _node_holds(self, node: Node, point: Point) -> bool:
         def concrete(leaf: Any) -> Any:
@@ -78,7 +88,7 @@ class ShapeCheck:
                 results = run_op(node.op, map_leaves(concrete, node.args), torch.device("meta"))
                 self._verdicts[key] = all(
                     tuple(got.shape) == sizes.evaluate_shape(want.shape, point)
-                    for got, want in zip(results, _results(node), strict=False)
+                    for got, want in zip(results, _results(node), strict=True)
                     if isinstance(want, Var) and got is not None
                 )
             except Exception:  # The op refuses these sizes, in whatever way it likes.
@@ -89,7 +99,11 @@ class ShapeCheck:
 def same_at(first: Trace, second: Trace, point: Point) -> bool:
     """Whether two traces compute the same thing at `point`, op for op."""
     numbers: dict[object, int] = {}
-    return first.tree == second.tree and _number(first.graph, point, numbers) == _number(second.graph, point, numbers)
+    try:
+        graphs = [_number(traced.graph, point, numbers) for traced in (first, second)]
+    except ZeroDivisionError:  # One of a graph's sizes has no value there.
+        return False
+    return first.tree == second.tree and graphs[0] == graphs[1]
 
 
 def _closed(x: Any, dim: int, start: Any, end: Any, step: Any) -> tuple[Any, ...]:
@@ -98,7 +112,7 @@ def _closed(x: Any, dim: int, start: Any, end: Any, step: Any) -> tuple[Any, ...
 
 
 def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> object:
-    """Give equal numbers to values that are computed alike, and return those of the results."""
+    """Give equal numbers to values that are computed alike, and return those of the inputs and results."""
     values: dict[Var, object] = {var: ("input", index) for index, var in enumerate(graph.inputs) if var}
     values |= {var: ("state", var.name) for var in graph.state}
 
@@ -129,4 +143,4 @@ def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> objec
                 values[result] = values[source]
             else:
                 values[result] = numbers.setdefault((node.op, _frozen(args), index), len(numbers))
-    return _frozen(map_leaves(describe, (graph.outputs, list(graph.writes.items()))))
+    return _frozen(map_leaves(describe, (graph.inputs, graph.outputs, list(graph.writes.items()))))

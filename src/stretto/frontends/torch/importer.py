@@ -83,12 +83,14 @@ class Importer:
 
         modules = (module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule))
         for node in (node for module in modules for node in module.graph.nodes):
-            op = node.target
-            if isinstance(op, compat.OpOverload) and op not in STRIDED:
-                results = tuple(leaves(described(node)))
-                if any(isinstance(result, Var) for result in results):
-                    args = map_leaves(described, full_arguments(op, node.args, node.kwargs))
-                    yield Node(pure_twin(op) or ORIGINALS.get(op, op), args, results, Origin(node.name))
+            if not isinstance(op := node.target, compat.OpOverload):
+                continue
+            if compat.schema(op).is_mutable:
+                op = pure_twin(op, views=True)
+            results = tuple(leaves(described(node)))
+            if op and op not in STRIDED and any(isinstance(result, Var) for result in results):
+                args = map_leaves(described, full_arguments(op, node.args, node.kwargs))
+                yield Node(ORIGINALS.get(op, op), args, results, Origin(node.name))
 
     def program(self, program: ExportedProgram) -> AtenGraph:
         signature = program.graph_signature

@@ -18,12 +18,12 @@ from stretto.frontends.torch.strides import STRIDED
 aten = torch.ops.aten
 
 
-def pure_twin(op: Any) -> Any:
-    """The op that returns what `op` writes into its first argument, or None."""
+def pure_twin(op: Any, views: bool = False) -> Any:
+    """The op that returns what `op` writes into its first argument, or None. `views` admits `squeeze_` and its kin."""
     name = op.overloadpacket.__name__
     if op is aten.detach_.default:  # It follows every `torch.tensor(...)` in a model.
         return aten.detach.default
-    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or not name.endswith("_"):
+    if op.namespace != "aten" or (torch.Tag.inplace_view in op.tags and not views) or not name.endswith("_"):
         return None
     packet = getattr(aten, name.replace("__i", "__", 1) if name.startswith("__i") else name[:-1], None)
     twins = (getattr(packet, overload) for overload in (packet.overloads() if packet else ()))

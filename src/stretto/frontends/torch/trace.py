@@ -1,11 +1,12 @@
 """Exports a model once, at given sizes, and records what the trace assumed about sizes."""
 
 import logging
+import math
 import threading
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from io import StringIO
 from types import FrameType
@@ -78,6 +79,7 @@ class _Notes:
         self.decisions: dict[tuple[Any, Any], str] = {}
         self.read_by_ops: dict[Any, str] = {}
         """The inputs' sizes that an op, such as `unbind`, took as plain numbers, and where."""
+        self.unproved: list[tuple[Any, Any]] = []
         self.outputs: list[Any] = []
         self.tree = LEAF
         self.interceptor = Interceptor()
@@ -127,10 +129,10 @@ class _Notes:
                 torch._check(actual == twin)
         if dynamic:
             self.translate.shape_env = dynamic[0][1].node.shape_env
-            compat.watch_decisions(self.translate.shape_env, self._decided)
+            self.unproved = compat.watch_decisions(self.translate.shape_env, self._decided)
 
     def _decided(self, expression: Any, answer: Any, frame: FrameType | None) -> None:
-        if not expression.free_symbols or (expression, answer) in self.decisions:
+        if not (expression.args or expression.is_Symbol) or (expression, answer) in self.decisions:
             return
         where, in_op = "", False
         while frame and frame.f_code is not _Notes.run.__code__:
@@ -224,6 +226,16 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
             compat.stop_watching(shape_env)
 
 
+def defined(size: Any) -> Any:
+    """`size`, dividing by 1 in place of 0. A condition is also tested at sizes at which the model never reaches it."""
+    if not isinstance(size, sizes.Call):
+        return size
+    args = [defined(arg) for arg in size.args]
+    if size.function in ("floordiv", "mod", "truediv") and math.prod(sizes.bounds(args[1])) <= 0:
+        args[1] = sizes.apply("where", sizes.apply("eq", args[1], 0), 1, args[1])
+    return size if tuple(args) == size.args else sizes.apply(size.function, *args)
+
+
 def trace(source: Source, point: Point) -> Trace:
     recorder = _Recorder(source)
     notes, translate = recorder.notes, recorder.notes.translate
@@ -265,19 +277,18 @@ def trace(source: Source, point: Point) -> Trace:
     ]
     checks: list[Condition] = []
     if env := translate.shape_env:
-        for guard in env.guards:
-            try:
-                guards.append(translate.sympy(guard.expr))
-            except Untranslatable:  # Only guards on strides are, and the graph holds no strides.
-                continue
+        for expression, answer in dict.fromkeys([*((guard.expr, True) for guard in env.guards), *notes.unproved]):
+            with suppress(Untranslatable):  # Only guards on strides are, and the graph holds no strides.
+                guard = translate.sympy(expression)
+                guards.append(guard if answer else sizes.apply("not", guard))
         for check in (check for group in env.deferred_runtime_asserts.values() for check in group):
             condition = translate.sympy(check.expr)
             (checks if data_dependent_symbols(condition) else guards).append(condition)
     return Trace(
         with_bounds(replace(graph, inputs=inputs, outputs=outputs, checks=tuple(checks))),
         notes.tree,
-        {c: where for c, where in decisions.items() if c is not True and not data_dependent_symbols(c)},
-        [guard for guard in dict.fromkeys(guards) if isinstance(guard, Expr)],
+        {defined(c): where for c, where in decisions.items() if c is not True and not data_dependent_symbols(c)},
+        [defined(guard) for guard in dict.fromkeys(guards) if isinstance(guard, Expr)],
         calls,
-        numbers,
+        {defined(fixed): size for fixed, size in numbers.items()},
     )
