@@ -105,7 +105,7 @@ def test_every_size_in_range(example, model):
 
 
 def test_sizes_that_nest_deeply():
-    """Padding as TensorFlow's "same" does. Stretto answers the long tests on such sizes itself, and must keep them."""
+    """Padding as TensorFlow's "same" does makes tests on sizes that are too long to leave to PyTorch."""
 
     def model(x):
         for _ in range(3):

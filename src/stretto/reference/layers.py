@@ -259,7 +259,9 @@ def _functional(name: str, x: Tensor) -> Callable[..., Tensor]:
 @defines(layers.Conv)
 def conv(op: layers.Conv, point: Point, x: Tensor, *weights: Tensor) -> Tensor:
     geometry = {"stride": op.stride, "dilation": op.dilation, "groups": op.groups}
-    return _functional("conv", x)(_pad(x.float(), op), *(w.float() for w in weights), **geometry).to(x.dtype)
+    # Each kind of CPU rounds float32 sums in its own way, and a deep network magnifies the difference.
+    wide = torch.float64 if x.is_cpu else torch.float32
+    return _functional("conv", x)(_pad(x.to(wide), op), *(w.to(wide) for w in weights), **geometry).to(x.dtype)
 
 
 @defines(layers.Pool)
