@@ -15,7 +15,8 @@ import torch
 from stretto.aten.graph import AtenGraph, Node, Var
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.torch.domain import Domain, Mask, narrowed
-from stretto.frontends.torch.equivalence import ShapeCheck, same_at
+from stretto.frontends.torch.equivalence import same_at
+from stretto.frontends.torch.shape_check import ShapeCheck
 from stretto.frontends.torch.source import Source
 from stretto.frontends.torch.trace import ExportError, Trace, trace
 from stretto.ir import sizes

@@ -1,20 +1,15 @@
-"""Tests whether a traced graph is also right at sizes that its trace did not promise."""
+"""Tests whether two traces compute the same thing at given sizes."""
 
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from stretto import compat
-from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves, run_op, symbols_in
-from stretto.frontends.torch.bounds import slice_length
-from stretto.frontends.torch.domain import Domain, Mask
-from stretto.frontends.torch.intercept import RECURRENT
-from stretto.frontends.torch.trace import Trace, defined, quietly
+from stretto.aten.graph import AtenGraph, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.frontends.torch.trace import Trace
 from stretto.ir import sizes
-from stretto.ir.sizes import Condition, Expr, Point
+from stretto.ir.sizes import Expr, Point
 
 aten = torch.ops.aten
 # Each gives its first argument's elements in order, so the result's shape says all about it.
@@ -25,75 +20,9 @@ _RESHAPES = {
 _IDENTITY_IF_SAME_SHAPE = {aten.slice, aten.expand}
 
 
-def _frozen(value: Any) -> object:
-    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
-
-
-def _results(node: Node) -> list[Any]:
-    """Without what only training needs, such as a norm's saved mean, which has another shape on the meta device."""
-    return [None if index and "batch_norm" in str(node.op) else result for index, result in enumerate(node.results)]
-
-
-def _distinct(nodes: Iterable[Node]) -> list[Node]:
-    """One node for each way in which an op is called on dynamic sizes."""
-
-    def summary(leaf: Any) -> Any:
-        return (leaf.dtype, leaf.shape) if isinstance(leaf, Var) else leaf
-
-    by_call = {
-        (node.op, _frozen(map_leaves(summary, (node.args, _results(node))))): node
-        for node in nodes
-        if isinstance(node.op, compat.OpOverload)
-        and node.op not in RECURRENT  # Any length but 0 will do, and asking would unroll them.
-        and symbols_in(node.args)
-        and not data_dependent_symbols((node.args, node.results))
-    }
-    return list(by_call.values())
-
-
-def _keeps_shape(node: Node) -> Any:
-    """Exactly where a slice has its traced length. Its ends are clamped in more ways than probes find."""
-    if node.op is not aten.slice.Tensor:
-        return True
-    return defined(sizes.apply("eq", slice_length(*node.args), node.results[0].shape[node.args[1]]))
-
-
-class ShapeCheck:
-    """Asks each op for its result's shape at concrete sizes, and compares with the traced one."""
-
-    def __init__(self, nodes: Iterable[Node], domain: Domain) -> None:
-        self._nodes, self._domain = _distinct(nodes), domain
-        self._verdicts: dict[object, bool] = {}
-        self.exact: list[Condition] = [c for c in dict.fromkeys(map(_keeps_shape, self._nodes)) if c is not True]
-        """Conditions that shapes need, and that take no probe."""
-        self._broken = ~domain.where(sizes.all_of(self.exact))
-
-    def holds(self, mask: Mask, thorough: bool = True) -> bool:
-        """Whether the shapes are as traced throughout `mask`."""
-        if (mask & self._broken).any():
-            return False
-        with quietly():
-            points = self._domain.probes(mask, thorough)
-            return all(self._node_holds(node, point) for point in points for node in self._nodes)
-
-    def _node_holds(self, node: Node, point: Point) -> bool:
-        def concrete(leaf: Any) -> Any:
-            if isinstance(leaf, Var):
-                return torch.empty(sizes.evaluate_shape(leaf.shape, point), dtype=leaf.dtype, device="meta")
-            return sizes.evaluate(leaf, point)
-
-        key = node, tuple(point[symbol.name] for symbol in sorted(symbols_in((node.args, node.results)), key=repr))
-        if key not in self._verdicts:
-            try:
-                results = run_op(node.op, map_leaves(concrete, node.args), torch.device("meta"))
-                self._verdicts[key] = all(
-                    tuple(got.shape) == sizes.evaluate_shape(want.shape, point)
-                    for got, want in zip(results, _results(node), strict=True)
-                    if isinstance(want, Var) and got is not None
-                )
-            except Exception:  # The op refuses these sizes, in whatever way it likes.
-                self._verdicts[key] = False
-        return self._verdicts[key]
+def frozen(value: Any) -> object:
+    """A key for nested arguments, in which 1, 1.0 and True differ."""
+    return tuple(map(frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
 
 
 def same_at(first: Trace, second: Trace, point: Point) -> bool:
@@ -142,5 +71,5 @@ def _number(graph: AtenGraph, point: Point, numbers: dict[object, int]) -> objec
             if isinstance(source, Var) and source.dtype == result.dtype and (packet in _RESHAPES or unchanged):
                 values[result] = values[source]
             else:
-                values[result] = numbers.setdefault((node.op, _frozen(args), index), len(numbers))
-    return _frozen(map_leaves(describe, (graph.inputs, graph.outputs, list(graph.writes.items()))))
+                values[result] = numbers.setdefault((node.op, frozen(args), index), len(numbers))
+    return frozen(map_leaves(describe, (graph.inputs, graph.outputs, list(graph.writes.items()))))

@@ -8,7 +8,7 @@ import torch
 
 from stretto.aten.graph import DATA_DEPENDENT
 from stretto.errors import StrettoError
-from stretto.ir.sizes import Symbol, apply
+from stretto.ir.sizes import Call, Symbol, apply, bounds
 
 _FUNCTIONS = {
     "Add": "add", "Mul": "mul", "Min": "min", "Max": "max", "And": "and", "Or": "or",
@@ -89,3 +89,13 @@ class Translator:
             for end in (limits.lower, limits.upper)
         )
         return Symbol(name, low, high, high if math.isfinite(high) else max(low, 1))
+
+
+def defined(size: Any) -> Any:
+    """`size`, dividing by 1 in place of 0. A condition is also tested at sizes at which the model never reaches it."""
+    if not isinstance(size, Call):
+        return size
+    args = [defined(arg) for arg in size.args]
+    if size.function in ("floordiv", "mod", "truediv") and math.prod(bounds(args[1])) <= 0:
+        args[1] = apply("where", apply("eq", args[1], 0), 1, args[1])
+    return size if tuple(args) == size.args else apply(size.function, *args)

@@ -1,7 +1,6 @@
 """Exports a model once, at given sizes, and records what the trace assumed about sizes."""
 
 import logging
-import math
 import threading
 import traceback
 import warnings
@@ -24,7 +23,7 @@ from stretto.frontends.torch.importer import MODEL, Importer, is_users
 from stretto.frontends.torch.intercept import Interceptor
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.source import PLAIN, Source
-from stretto.frontends.torch.symbolic import Translator, Untranslatable
+from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
 from stretto.ir import sizes
 from stretto.ir.sizes import Condition, Expr, Point, Size
 from stretto.runtime.tree import LEAF, Tree
@@ -224,16 +223,6 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
     finally:
         if shape_env := recorder.notes.translate.shape_env:  # PyTorch's caches keep it, and would keep the model.
             compat.stop_watching(shape_env)
-
-
-def defined(size: Any) -> Any:
-    """`size`, dividing by 1 in place of 0. A condition is also tested at sizes at which the model never reaches it."""
-    if not isinstance(size, sizes.Call):
-        return size
-    args = [defined(arg) for arg in size.args]
-    if size.function in ("floordiv", "mod", "truediv") and math.prod(sizes.bounds(args[1])) <= 0:
-        args[1] = sizes.apply("where", sizes.apply("eq", args[1], 0), 1, args[1])
-    return size if tuple(args) == size.args else sizes.apply(size.function, *args)
 
 
 def trace(source: Source, point: Point) -> Trace:
