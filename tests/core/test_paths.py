@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import stretto
 from tests.harness import Fn, check, sample
 
 
@@ -104,13 +105,24 @@ def test_every_size_in_range(example, model):
     check(model, *(sample(*size) for size in sizes), shapes=["1..4,1..5"])
 
 
-def test_sizes_that_nest_deeply():
+def halved_thrice(x):
     """Padding as TensorFlow's "same" does makes tests on sizes that are too long to leave to PyTorch."""
+    for _ in range(3):
+        extra = max((-(-x.shape[-1] // 2) - 1) * 2 + 3 - x.shape[-1], 0)
+        x = F.avg_pool1d(F.pad(x, (extra // 2, extra - extra // 2)), 3, 2)
+    return x
 
+
+def test_sizes_that_nest_deeply():
     def model(x):
-        for _ in range(3):
-            extra = max((-(-x.shape[-1] // 2) - 1) * 2 + 3 - x.shape[-1], 0)
-            x = F.avg_pool1d(F.pad(x, (extra // 2, extra - extra // 2)), 3, 2)
-        return x.chunk(3, -1)[-1] * (2 if x.shape[-1] > 5 else 3)
+        y = halved_thrice(x)
+        return y.chunk(3, -1)[-1] * (2 if y.shape[-1] > 5 else 3)
 
     check(model, *(sample(1, 2, n) for n in (50, 1, 8, 9, 16, 17, 24, 25, 40, 41, 64)), shapes=["1,2,1..64"])
+
+
+def test_what_an_op_needs_of_a_nested_size_is_checked():
+    with pytest.warns(stretto.StrettoWarning, match="fails at some sizes"):
+        fast = check(lambda x: halved_thrice(x) + torch.ones(7), sample(1, 2, 50), shapes=["1,2,n=41..64"])
+    with pytest.raises(stretto.StrettoError, match="cannot run at n=60"):
+        fast(sample(1, 2, 60))
