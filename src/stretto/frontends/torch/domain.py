@@ -51,21 +51,22 @@ class Domain:
         filled = [np.broadcast_arrays(*(block[s.name] for s in symbols)) for block in blocks]
         self._columns = {s.name: np.concatenate([block[i] for block in filled]) for i, s in enumerate(symbols)}
 
-    def where(self, condition: Condition) -> Mask:
-        with np.errstate(all="ignore"):
-            holds = sizes.evaluate(condition, self._columns, _VECTORISED)
-        return np.broadcast_to(holds, next(iter(self._columns.values())).shape)
-
-    def count_values(self, size: Size, mask: Mask) -> int:
+    def _at_each_point(self, size: Size) -> np.ndarray[Any, Any]:
         with np.errstate(all="ignore"):
             values = sizes.evaluate(size, self._columns, _VECTORISED)
-        return len(np.unique(np.broadcast_to(values, mask.shape)[mask]))
+        return np.broadcast_to(values, next(iter(self._columns.values())).shape)
+
+    def where(self, condition: Condition) -> Mask:
+        return self._at_each_point(condition)
+
+    def count_values(self, size: Size, mask: Mask) -> int:
+        return len(np.unique(self._at_each_point(size)[mask]))
 
     def extremes(self, mask: Mask) -> list[dict[str, int]]:
         """The largest and the smallest point of `mask`."""
-        return self.probes(mask, every_side=False)
+        return self.probes(mask, thorough=False)
 
-    def probes(self, mask: Mask, every_side: bool = True) -> list[dict[str, int]]:
+    def probes(self, mask: Mask, thorough: bool = True) -> list[dict[str, int]]:
         """The extremes, the two points next to them, and those where each symbol is largest against the others."""
         (rows,) = mask.nonzero()
         if not rows.size:
@@ -73,7 +74,7 @@ class Domain:
         sides = [np.log1p(column[rows]) for column in self._columns.values()]
         volume = sum(sides)
         places = [np.argmax(volume), np.argmin(volume)]
-        if every_side:
+        if thorough:
             ordered = np.argsort(volume, kind="stable")
             places += [*ordered[1:2], *ordered[-2:-1], *(np.argmax(2 * side - volume) for side in sides)]
         return [

@@ -29,10 +29,11 @@ def same_at(first: Trace, second: Trace, point: Point) -> bool:
     """Whether two traces compute the same thing at `point`, op for op."""
     numbers: dict[object, int] = {}
     try:
-        graphs = [_number(traced.graph, point, numbers) for traced in (first, second)]
+        return first.tree == second.tree and (
+            _number(first.graph, point, numbers) == _number(second.graph, point, numbers)
+        )
     except ZeroDivisionError:  # One of a graph's sizes has no value there.
         return False
-    return first.tree == second.tree and graphs[0] == graphs[1]
 
 
 def _closed(x: Any, dim: int, start: Any, end: Any, step: Any) -> tuple[Any, ...]:
