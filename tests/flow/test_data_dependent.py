@@ -45,6 +45,17 @@ def test_shapes_that_pytorch_traces_wrongly():
     check(f, *some_none_all(4, 3), fallback=True)
 
 
+def test_a_split_takes_its_indices_from_a_tensor():
+    """PyTorch wants them on the CPU, wherever the rest is."""
+
+    def f(x, indices):
+        given, fixed = x.tensor_split(indices, 1), (x * 2).tensor_split(torch.tensor([1, 3]))
+        return [part + 1 for part in (*given, *fixed)]
+
+    calls = [(torch.randn(4, 6), torch.tensor(indices)) for indices in ([1, 4], [0, 6], [2, 2])]
+    check(f, *calls, fallback=True)
+
+
 def test_layers_after_an_empty_selection():
     weight = torch.randn(3, 5)
 

@@ -112,6 +112,8 @@ class Executor:
             args = map_leaves(resolve, step.args)
             if step.op in _REINTERPRETING:  # The traced tensor was laid out to suit these, and ours may not be.
                 args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
+            if step.op is torch.ops.aten.tensor_split.tensor_indices_or_sections:  # It takes them only on the CPU.
+                args = args[0], args[1].cpu(), *args[2:]
             if self._device.type == "cpu":
                 return run_op(step.op, args, self._device)
             if step not in self._cpu_only:
