@@ -100,19 +100,24 @@ def check_attention(model, dynamic):
 
 
 def joined(fast):
-    return any(layer.inputs[1].shape == (2, 32, 32) for layer in layers_of(fast, layers.MatMul))
+    """How many of attention's projections are one product."""
+    shapes = {layer.inputs[1].shape for layer in layers_of(fast, layers.MatMul)}
+    return next((count for count in (3, 2) if (count, 32, 32) in shapes), 0)
 
 
-@pytest.mark.parametrize("cut", ["three", "stacked", "interleaved", "addmm", "cross", "across tokens", "cached"])
-def test_attention_joins_its_projections_however_the_heads_are_cut(cut):
-    assert joined(check_attention(Attention(cut), dynamic=cut != "cached")) == (cut not in ("across tokens", "cached"))
+@pytest.mark.parametrize(
+    ("cut", "count"),
+    [("three", 3), ("stacked", 3), ("interleaved", 3), ("addmm", 3), ("cross", 2), ("across tokens", 0), ("cached", 0)],
+)
+def test_attention_joins_its_projections_however_the_heads_are_cut(cut, count):
+    assert joined(check_attention(Attention(cut), dynamic=cut != "cached")) == count
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("mask", ["padding", "causal", "both", "by head"])
 def test_masks_stay_small(mask, dynamic):
     fast = check_attention(Attention(mask=mask), dynamic)
-    assert joined(fast)
+    assert joined(fast) == 3
     assert all(layer.inputs[0].shape[-2] == 1 for layer in layers_of(fast, layers.Unary) if layer.op.function == "log")
 
 
@@ -127,7 +132,7 @@ def filled(q, k, v, mask):
 @pytest.mark.parametrize(("attend", "mask"), [(added, "additive"), (filled, "causal"), (filled, "both")])
 def test_written_out_attention_is_recognised_and_keeps_its_meaning(attend, mask):
     """Where a row sees no key, one gives the mean of the values, and the other NaN."""
-    assert joined(check_attention(Attention(mask=mask, attend=attend), dynamic=True))
+    assert joined(check_attention(Attention(mask=mask, attend=attend), dynamic=True)) == 3
 
 
 def test_tokens_stay_in_one_order_from_block_to_block():

@@ -45,7 +45,7 @@ def test_each_rewrite_can_be_turned_around_and_keeps_the_answer(mixed):
 
     program, rewrites = compiler.build_with_rewrites(Options())
     default, names = digest(program), list(rewrites)
-    assert len(names) == 6
+    assert len(names) == 7
     for name in names:
         assert digest(compiler.build(Options(flipped=(name,)))) != default, name
 
@@ -61,7 +61,7 @@ def test_the_winner_is_kept_in_the_cache_the_file_and_a_swap(mixed, monkeypatch)
     monkeypatch.setattr(tuning, "MIN_GAIN", -1e9)  # Then something wins, however the timings fall.
     fast = stretto.compile(model, x, tune=True)
     *tried, verdict = fast.report.notes
-    assert sum(note.endswith(" time") for note in tried) == len(tried) == 6 + 3 + 1
+    assert sum(note.endswith(" time") for note in tried) == len(tried) == 7 + 3 + 1
     assert verdict.startswith("Tuned: ") and "defaults" not in verdict
     monkeypatch.delattr(tuning, "_search")
     assert stretto.compile(model, x, tune=True).report.notes == fast.report.notes

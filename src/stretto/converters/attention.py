@@ -16,6 +16,7 @@ from stretto.converters.registry import NAMED, Converter, aten, converts
 from stretto.errors import Unsupported
 from stretto.ir import layers
 from stretto.ir.sizes import Scalar, Shape, Size, known
+from stretto.spelling import prefers
 
 _FUSED_HEAD_SIZES = range(9, 257)
 _NO_KEY = 2**30
@@ -116,6 +117,7 @@ def _projected(
 
     It reads keys and values in place only if nothing is added to them. The keys' bias shifts a whole
     row of scores, which changes nothing, and the values' bias passes through to the output's.
+    The queries' bias takes a small kernel of its own, which costs less than a product of their own.
     """
     (batch, rows, _), columns, width = x.shape, y.shape[1], int(weights[0].shape[0])
     wq, wk, wv, wo = weights
@@ -124,10 +126,16 @@ def _projected(
     def split(flat: Value, length: Size) -> Value:
         return flat.reshape(length, batch * heads, width // heads).transpose(0, 1)
 
-    q = product(x.transpose(0, 1), wq, transpose_b=True)
-    sources = y.transpose(0, 1).reshape(1, columns * batch, y.shape[2])
-    pair = product(sources, Value(torch.stack([_data(wk), _data(wv)])), transpose_b=True)
-    k, v = (split(narrow(pair, 0, index, 1), columns) for index in range(2))
+    def stacked(*parts: Value) -> list[Value]:
+        sources = y.transpose(0, 1).reshape(1, columns * batch, y.shape[2])
+        whole = product(sources, Value(torch.stack([_data(part) for part in parts])), transpose_b=True)
+        return [narrow(whole, 0, index, 1) for index in range(len(parts))]
+
+    if x.tensor is y.tensor and prefers("one product for queries, keys and values"):
+        q, k, v = stacked(wq, wk, wv)
+    else:
+        q, (k, v) = product(x.transpose(0, 1), wq, transpose_b=True), stacked(wk, wv)
+    k, v = split(k, columns), split(v, columns)
     bias = None if mask is None else _bias(mask, written_out)
     scale = (width // heads) ** -0.5 if scale is None else scale
     mixed = _attend(split(q if bq is None else q + bq, rows), k, v, bias, causal, scale, (batch, heads))
