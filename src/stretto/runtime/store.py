@@ -2,6 +2,8 @@
 
 import os
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -40,24 +42,27 @@ def plan_key(graph: Graph, tensorrt: str) -> str:
 
 def plan_for(graph: Graph, tensorrt: str, store: Store | None, awaited: bool = False) -> bytes:
     """The plan for `graph`, built only if `store` lacks it. It is `awaited` if someone waits to run it."""
-    make = _build_with_kernels if awaited else build.build
-    if store is None:
-        return make(graph, tensorrt)
-    if (plan := store.get(key := plan_key(graph, tensorrt))) is None:
-        store.put(key, plan := make(graph, tensorrt))
+    key = plan_key(graph, tensorrt) if store else ""
+    if store and (plan := store.get(key)) is not None:
+        return plan
+    with _compiling_kernels(graph, tensorrt) if awaited else nullcontext():
+        plan = build.build(graph, tensorrt)
+        if store:
+            store.put(key, plan)
     return plan
 
 
-def _build_with_kernels(graph: Graph, tensorrt: str) -> bytes:
-    """Where there are cores and memory to spare, most of the plan's kernels are compiled meanwhile."""
+@contextmanager
+def _compiling_kernels(graph: Graph, tensorrt: str) -> Iterator[None]:
+    """Where there are cores and memory to spare, most of the graph's kernels are compiled during the block."""
     helpers = min(MAX_HELPERS, len(os.sched_getaffinity(0)) // CORES_EACH)
     parts = excerpts(graph, helpers) if tensorrt == library.RTX and torch.cuda.is_available() else []
     if not parts or torch.cuda.mem_get_info()[0] < len(parts) * GPU_BYTES_EACH:
-        return build.build(graph, tensorrt)
+        yield
+        return
     with build.compiling_kernels(parts, tensorrt, torch.cuda.current_device()) as kernels:
-        plan = build.build(graph, tensorrt)
+        yield
     _kernels[graph] = kernels
-    return plan
 
 
 def load_plan(step: EngineStep, tensorrt: str, device: int, store: Store | None) -> tuple[LoadedPlan, Context]:

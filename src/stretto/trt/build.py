@@ -17,6 +17,9 @@ from stretto.errors import BuildError, StrettoError
 from stretto.ir.graph import Graph
 from stretto.trt.lookalikes import lookalikes, unfused
 
+_SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=65535:glibc.malloc.hugetlb=1"}
+"""For a build process. NumPy's idle threads would spin on every core, and a third of a build is spent on memory."""
+
 
 class _Worker:
     def __init__(self, module: str) -> None:
@@ -31,7 +34,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=self.log,
             pipesize=1 << 20,
-            env={**os.environ, "PYTHONPATH": search_path},
+            env={**_SETTINGS, **os.environ, "PYTHONPATH": search_path},
             start_new_session=True,  # Ctrl-C reaches the parent, which decides.
         )
 

@@ -19,7 +19,7 @@ from stretto.errors import BuildError, StrettoError
 from stretto.ir.graph import Graph
 from stretto.trt.execution import Context, LoadedPlan
 from stretto.trt.fences import fenced
-from stretto.trt.library import Library, load
+from stretto.trt.library import Library, capability, load
 from stretto.trt.network import Network
 from stretto.trt.rows import by_rows
 
@@ -98,6 +98,7 @@ def main(module: str, plans: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     library = load(module)
     builder = library.api.Builder(library.logger)
+    capability()  # The driver starts now, while the parent is still tracing.
     requests = os.fdopen(0, "rb")
     while requests.peek(1):
         reply: StrettoError | None = None
