@@ -1,11 +1,13 @@
 """Compiles contenders side by side, each in its own process, and then times them one at a time."""
 
+import contextlib
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +38,8 @@ def _contend(contender, make, pipe):
             expected = exact(*inputs)
             model, inputs = exact.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
             torch.cuda.empty_cache()
+            pipe.send("made")
+            pipe.recv()
             start = time.perf_counter()
             calls = contender(model, inputs)
             next(iter(calls.values()))()
@@ -50,8 +54,19 @@ def _contend(contender, make, pipe):
             traceback.print_exc()
 
 
-def race(entries):
-    """For `(row, make, contender)` entries, the results by row and name. One that fails is left out."""
+def _compile(pipe):
+    """The cold seconds and the names of the contender's calls, or None if it has failed."""
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send("compile")
+        return pipe.recv()
+    return None
+
+
+def race(entries, at_once=None):
+    """For `(row, make, contender)` entries, the results by row and name. One that fails is left out.
+
+    With `at_once`, no more than that many compile at a time.
+    """
     spawn, running = multiprocessing.get_context("spawn"), []
     for row, make, contender in entries:
         ours, theirs = spawn.Pipe()
@@ -59,13 +74,19 @@ def race(entries):
         process.start()
         theirs.close()
         running.append((row, contender, ours, process))
+    pipes = [pipe for _, _, pipe, _ in running]
+    for pipe in pipes:  # No compile shares the host with another's start.
+        with contextlib.suppress(EOFError):
+            pipe.recv()
+    with ThreadPoolExecutor(at_once or len(pipes)) as turns:
+        compiled = list(turns.map(_compile, pipes))
     ready = []
-    for row, contender, pipe, _ in running:
-        try:
-            cold, names = pipe.recv()
-            ready += [(row, name, cold, pipe) for name in names]
-        except EOFError:
+    for (row, contender, pipe, _), outcome in zip(running, compiled, strict=True):
+        if outcome is None:
             print(f"{row}: {contender} failed")
+        else:
+            cold, names = outcome
+            ready += [(row, name, cold, pipe) for name in names]
     rounds = {}
     for _ in range(ROUNDS):  # Interleaved, so that a drift of the clocks falls on all alike.
         for row, name, _, pipe in ready:

@@ -1,12 +1,13 @@
 """Stretto against its peers: five models in fp16, at batch 1 and 32.
 
-python -m benchmarks.speed [--models bert gpt2] [--batches 1] [--json results.json]
+python -m benchmarks.speed [--models bert gpt2] [--batches 1] [--at-once 4] [--json results.json]
 """
 
 import argparse
 import dataclasses
 import importlib.metadata
 import json
+import os
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -58,6 +59,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=models.STATIC)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--dynamic", nargs="+", choices=["bert", "gpt2"], default=[], help="also with dynamic shapes")
+    parser.add_argument("--at-once", type=int, default=max(1, os.cpu_count() // 4), help="compiles side by side")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     results = {}
@@ -71,7 +73,8 @@ def main():
                     contenders.stretto,
                     *contenders.DYNAMIC * (name in options.dynamic),
                 )
-            ]
+            ],
+            options.at_once,
         )
         if options.json:
             options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
