@@ -11,14 +11,14 @@ from stretto.compiled import CompiledModule
 from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
 from stretto.compiler.pipeline import Compiler, trace_model
+from stretto.compiler.recipe import Recipe
 from stretto.compiler.specialize import with_specialized
-from stretto.compiler.weights import Recipe
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.source import prepare
 from stretto.runtime.calls import read_calls
-from stretto.trt import library
+from stretto.targets.tensorrt import library
 
 
 def _check_early(options: Options, calibrates: bool, tune: bool) -> None:

@@ -16,12 +16,12 @@ from stretto.archive.format import File, Saved
 from stretto.archive.ops import ANY_OP
 from stretto.archive.rebuild import start
 from stretto.errors import StrettoError, summarize
-from stretto.runtime.program import Program
-from stretto.runtime.report import Report
+from stretto.program.report import Report
+from stretto.program.steps import Program
 from stretto.runtime.runner import Runner
 
 if TYPE_CHECKING:
-    from stretto.compiler.weights import Recipe, Weights
+    from stretto.compiler.recipe import Recipe, Weights
 
 _MODULES_OWN = frozenset(vars(torch.nn.Module()))
 
@@ -72,7 +72,7 @@ class CompiledModule(Runner):
                 path of a `.safetensors` or `torch.save` file of that.
         """
         from stretto.compiler.pipeline import Compiler  # noqa: PLC0415 (loading needs no compiler)
-        from stretto.compiler.weights import read_weights  # noqa: PLC0415
+        from stretto.compiler.recipe import read_weights  # noqa: PLC0415
 
         recipe, given = self._get_recipe(), read_weights(weights)
         buffers = recipe.buffers(given)
@@ -100,7 +100,7 @@ class CompiledModule(Runner):
             return replace(self._program, state={name: x.to("cpu", copy=True) for name, x in self._state.items()})
 
     def _get_recipe(self) -> "Recipe":
-        from stretto.compiler.weights import TRACE_KINDS, Recipe  # noqa: PLC0415
+        from stretto.compiler.recipe import TRACE_KINDS, Recipe  # noqa: PLC0415
 
         if isinstance(self._recipe, Encoded):
             with saved_file.refusing("the model's trace"):
@@ -115,7 +115,7 @@ class CompiledModule(Runner):
     def _trace(self) -> Encoded | None:
         if self._recipe is None or isinstance(self._recipe, Encoded):
             return self._recipe
-        from stretto.compiler.weights import TRACE_KINDS  # noqa: PLC0415
+        from stretto.compiler.recipe import TRACE_KINDS  # noqa: PLC0415
 
         with suppress(StrettoError):  # Only a swap needs it, and that says so.
             return encode(self._recipe, TRACE_KINDS)

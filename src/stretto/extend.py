@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import stretto.converters  # noqa: F401 (so that a clash with a built-in converter shows at once)
+import stretto.targets.tensorrt.converters  # noqa: F401 (so that a clash with a built-in converter shows at once)
 from stretto import compat
-from stretto.builder.elementwise import activation, maximum, minimum, reduce, unary, where
-from stretto.builder.layout import concat, expand, gather, iota, narrow
-from stretto.builder.value import Value, equal
-from stretto.converters import registry
-from stretto.converters.matmul import product as matmul
-from stretto.converters.registry import Function
 from stretto.errors import Unsupported
+from stretto.targets.tensorrt.builder.elementwise import activation, maximum, minimum, reduce, unary, where
+from stretto.targets.tensorrt.builder.layout import concat, expand, gather, iota, narrow
+from stretto.targets.tensorrt.builder.value import Value, equal
+from stretto.targets.tensorrt.converters import registry
+from stretto.targets.tensorrt.converters.matmul import product as matmul
+from stretto.targets.tensorrt.converters.registry import Function
 
 __all__ = [
     "Unsupported",

@@ -16,7 +16,7 @@ import torch
 
 from stretto.archive.codec import kinds
 from stretto.archive.container import FORMAT
-from stretto.ir.sizes import FUNCTIONS
+from stretto.graph.sizes import FUNCTIONS
 from tests.archive.editing import members_of, zipped
 from tests.archive.models import compile_everything
 
@@ -30,7 +30,7 @@ def names():
     for name, cls in kinds().items():
         if issubclass(cls, enum.Enum):
             found[name] = [member.value for member in cls]
-        elif not cls.__module__.startswith("stretto.aten"):
+        elif not cls.__module__.startswith("stretto.graph.aten"):
             found[name] = [field.name for field in dataclasses.fields(cls) if field.init]
     return found
 

@@ -11,15 +11,17 @@ import stretto
 from stretto import StrettoError, StrettoWarning
 from stretto.archive.atomic import UNFINISHED
 from stretto.archive.cache import DiskCache, open_cache
-from stretto.trt import build
+from stretto.targets.tensorrt.build import processes
 from tests.harness import TF32, assert_same
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The graphs that went to TensorRT."""
-    graphs, real = [], build.build
-    monkeypatch.setattr(build, "build", lambda graph, *rest, **more: graphs.append(graph) or real(graph, *rest, **more))
+    graphs, real = [], processes.build
+    monkeypatch.setattr(
+        processes, "build", lambda graph, *rest, **more: graphs.append(graph) or real(graph, *rest, **more)
+    )
     return graphs
 
 

@@ -10,8 +10,8 @@ import torch
 import stretto
 from stretto.archive.codec import decode, encode, kinds
 from stretto.archive.format import read
-from stretto.runtime.signature import Input
-from stretto.trt import library
+from stretto.program.signature import Input
+from stretto.targets.tensorrt import library
 from tests.archive import keep
 from tests.archive.models import Everything, call, flat
 from tests.harness import GPU, assert_same

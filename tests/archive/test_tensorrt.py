@@ -1,4 +1,4 @@
-"""Choosing a TensorRT, and holding `stretto.trt` to the API of classic TensorRT's type stubs.
+"""Choosing a TensorRT, and holding Stretto to the API of classic TensorRT's type stubs.
 
 The stubs say that a call exists and takes such arguments, and nothing of what it does.
 """
@@ -14,10 +14,12 @@ from pathlib import Path
 
 import pytest
 
-import stretto.trt
-from stretto.trt import library
+import stretto.targets.tensorrt
+from stretto.targets.tensorrt import library
 
-SOURCES = {path: ast.parse(path.read_text()) for path in Path(stretto.trt.__file__).parent.rglob("*.py")}
+TARGET = Path(stretto.targets.tensorrt.__file__).parent
+CALLERS = [*TARGET.glob("build/**/*.py"), *(TARGET / name for name in ("library.py", "execution.py", "profile.py"))]
+SOURCES = {path: ast.parse(path.read_text()) for path in CALLERS}
 
 
 def nodes(kind, skip=""):
@@ -91,10 +93,11 @@ def test_classic_has_each_enum_member_that_can_be_asked_for(classic, installed):
 def test_an_engine_can_be_built_for_turing():
     script = """
 import io
-from stretto.ir import layers
-from stretto.ir.dtypes import DType
-from stretto.ir.graph import Graph, Layer, Tensor
-from stretto.trt import library, worker
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
+from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt.build import worker
 
 rtx = library.load(library.RTX)
 library.capability = lambda: (7, 5)

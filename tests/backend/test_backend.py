@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from stretto import StrettoError, StrettoWarning
-from stretto.backend import dispatch
+from stretto.integrations.dynamo import dispatch
 from tests.harness import DEVICE, TF32, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:.*stays? in PyTorch")

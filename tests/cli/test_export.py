@@ -11,8 +11,8 @@ import torch
 
 import stretto
 from stretto.archive import format as saved_file
-from stretto.serving import triton
-from stretto.trt import library
+from stretto.integrations.triton_server import repository
+from stretto.targets.tensorrt import library
 from tests.cli import models
 from tests.cli.conftest import as_json, stretto_
 from tests.harness import TF32, Fn, assert_same
@@ -79,12 +79,12 @@ def test_a_triton_repository_grows_by_versions(split):
 
 def test_only_a_classic_plan_goes_to_the_tensorrt_back_end(pair):
     program = replace(saved_file.read(pair).program, tensorrt=library.CLASSIC)
-    triton.write(Path("models"), "pair", pair, program, [], True, [])
+    repository.write(Path("models"), "pair", pair, program, [], True, [])
     parsed, ports = config("models/pair/config.pbtxt")
     assert (parsed.backend, parsed.max_batch_size, parsed.HasField("dynamic_batching")) == ("tensorrt", 4, True)
     assert [name for name, _, _ in ports] == ["input0", "input1", "output0", "output1"]
     assert parsed.output[1].HasField("reshape") and Path("models/pair/1/model.plan").exists()
-    assert not triton.is_native(replace(program, tensorrt=library.RTX))
+    assert not repository.is_native(replace(program, tensorrt=library.RTX))
 
 
 def test_odd_names_and_types_still_parse():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stretto.converters.catalog import converted_ops
+from stretto.targets.tensorrt.converters.catalog import converted_ops
 from tests.conformance.table import TABLE
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"

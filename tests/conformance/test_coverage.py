@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stretto
-from stretto.converters.catalog import converted_ops
+from stretto.targets.tensorrt.converters.catalog import converted_ops
 from tests.conformance import ops_page
 from tests.harness import Fn, check, sample
 

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 
-from stretto.trt import library
+from stretto.targets.tensorrt import library
 from tests.conformance.judge import Result, judge
 from tests.conformance.samples import database
 from tests.harness import GPU

@@ -10,7 +10,7 @@ from torch.export import Dim
 import stretto
 from stretto import StrettoError
 from stretto.frontends.shapes import parse
-from stretto.runtime.signature import describe
+from stretto.program.signature import describe
 from tests.harness import Fn, assert_same, sample
 
 

@@ -16,10 +16,10 @@ from stretto.compiler import cuts
 from stretto.compiler.blame import blame
 from stretto.compiler.progress import progress
 from stretto.errors import BuildError, Unsupported
-from stretto.ir import layers
-from stretto.ir.dtypes import DType
-from stretto.ir.graph import Graph, Layer, MalformedLayer, Tensor
-from stretto.trt import build, library
+from stretto.targets.tensorrt import layers, library
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, MalformedLayer, Tensor
 from tests.harness import check, sample
 
 pytestmark = pytest.mark.oldest
@@ -51,15 +51,15 @@ def test_the_verifier_tells_a_bug_from_a_limit():
 
 def test_an_error_that_tensorrt_only_logs_is_fatal():
     with pytest.raises(BuildError, match="(?i)name") as caught:
-        build.build(chain(SINE, origin="x" * 5000), MODULE)
+        processes.build(chain(SINE, origin="x" * 5000), MODULE)
     assert caught.value.layer == 0
 
 
 def test_a_failed_build_is_traced_to_its_layer():
     graph = chain(SINE, SINE, layers.Slice((0, 2), (2, 3), (1, 1)), SINE, SINE)
     with pytest.raises(BuildError):
-        build.build(graph, MODULE)
-    assert blame(graph, BuildError("unknown"), lambda part: build.build(part, MODULE)) is graph.layers[2]
+        processes.build(graph, MODULE)
+    assert blame(graph, BuildError("unknown"), lambda part: processes.build(part, MODULE)) is graph.layers[2]
 
 
 def long_build():
@@ -68,11 +68,11 @@ def long_build():
 
 def once_building(act):
     """Call `act(pid)` a moment into the next build, and return the process that builds."""
-    build.build(chain(SINE), MODULE)
-    process = build._idle[MODULE][-1].process
+    processes.build(chain(SINE), MODULE)
+    process = processes._idle[MODULE][-1].process
 
     def wait_and_act():
-        while process in [worker.process for worker in build._idle[MODULE]]:
+        while process in [worker.process for worker in processes._idle[MODULE]]:
             time.sleep(0.01)
         time.sleep(1)
         act(process.pid)
@@ -85,21 +85,21 @@ def test_a_crash_is_an_error_and_the_next_build_works():
     graph = long_build()
     once_building(lambda pid: os.kill(pid, signal.SIGSEGV))
     with pytest.raises(BuildError, match="SIGSEGV"):
-        build.build(graph, MODULE)
-    assert build.build(chain(SINE), MODULE)
+        processes.build(graph, MODULE)
+    assert processes.build(chain(SINE), MODULE)
 
 
 def test_ctrl_c_kills_the_build():
     graph = long_build()
     process = once_building(lambda pid: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        build.build(graph, MODULE)
+        processes.build(graph, MODULE)
     assert process.returncode == -signal.SIGKILL
-    assert build.build(chain(SINE), MODULE)
+    assert processes.build(chain(SINE), MODULE)
 
 
 def test_the_build_process_does_not_import_pytorch():
-    script = "import sys, stretto.trt.worker; print('torch' in sys.modules)"
+    script = "import sys, stretto.targets.tensorrt.build.worker; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import stretto
-from stretto import compat, reference
-from stretto.ir import layers
+from stretto import compat
 from stretto.runtime import store
-from stretto.trt import build, library
-from stretto.trt.excerpts import excerpts
-from stretto.trt.execution import Context, LoadedPlan
+from stretto.targets.tensorrt import layers, library, reference
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.build.subgraphs import subgraphs
+from stretto.targets.tensorrt.execution import Context, LoadedPlan
 from tests.harness import TF32, check, sample
 
 
@@ -31,29 +31,29 @@ def weights(graph):
     return [layer.inputs[1].shape for layer in graph.layers if isinstance(layer.op, layers.MatMul)]
 
 
-def test_of_equal_blocks_an_excerpt_holds_two():
-    (excerpt,) = excerpts(engine_of(stack([32] * 30 + [48])).graph, 4)
-    assert weights(excerpt) == [(32, 32), (32, 32), (48, 32)]
-    assert build.build(excerpt, library.RTX)
+def test_of_equal_blocks_a_subgraph_holds_two():
+    (subgraph,) = subgraphs(engine_of(stack([32] * 30 + [48])).graph, 4)
+    assert weights(subgraph) == [(32, 32), (32, 32), (48, 32)]
+    assert processes.build(subgraph, library.RTX)
 
 
 def test_blocks_that_differ_are_shared_out_and_compute_what_the_whole_does():
     graph = engine_of(stack(range(32, 73))).graph
-    assert [len(excerpts(graph, at_most)) for at_most in (0, 2, 9)] == [0, 2, 3]
+    assert [len(subgraphs(graph, at_most)) for at_most in (0, 2, 9)] == [0, 2, 3]
     values = [x := sample(8, 32)]
-    for excerpt in excerpts(graph, 9):
-        values = reference.evaluate(excerpt, values, {})
+    for subgraph in subgraphs(graph, 9):
+        values = reference.evaluate(subgraph, values, {})
     assert torch.equal(values[0], reference.evaluate(graph, [x], {})[0])
 
 
-def test_short_and_dynamic_graphs_have_no_excerpts():
-    assert not excerpts(engine_of(stack([32] * 9)).graph, 4)
-    assert not excerpts(engine_of(stack([32] * 26), shapes=["1..9,32"]).graph, 4)
+def test_short_and_dynamic_graphs_have_no_subgraphs():
+    assert not subgraphs(engine_of(stack([32] * 9)).graph, 4)
+    assert not subgraphs(engine_of(stack([32] * 26), shapes=["1..9,32"]).graph, 4)
 
 
-def test_an_excerpt_that_fails_is_left_out():
-    (excerpt,) = excerpts(engine_of(stack([32] * 26)).graph, 1)
-    with build.compiling_kernels([excerpt], library.RTX, gpu=99) as kernels:
+def test_a_subgraph_that_fails_is_left_out():
+    (subgraph,) = subgraphs(engine_of(stack([32] * 26)).graph, 1)
+    with processes.compiling_kernels([subgraph], library.RTX, gpu=99) as kernels:
         pass
     assert kernels == []
 

@@ -18,5 +18,5 @@ def test_only_compat_uses_private_pytorch():
 
 def test_only_trt_imports_tensorrt():
     assert files_matching(r"^\s*(from|import) tensorrt|import_module\(.tensorrt|\b(RTX|CLASSIC) = ") == {
-        "trt/library.py"
+        "targets/tensorrt/library.py"
     }

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from stretto.ir import layers
-from stretto.trt import build
-from stretto.trt.lookalikes import lookalikes
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels
 from tests.core.test_rewrites import layers_of
 from tests.harness import TOLERANCE, check, sample
 
@@ -102,13 +102,13 @@ def test_fused_kernels_that_tensorrt_would_confuse_are_kept_apart():
     calls = [sample(b, 32, h, w).half() for b, h, w in [(2, 8, 12), (1, 32, 32)]]
     fast = check(Gated().half().eval(), *calls, shapes=["1..4,32,8..32/2,8..32/2"])
     (engine,) = fast._program.variants[0].engines()
-    assert lookalikes(build._build(engine.graph, fast._program.tensorrt)) == {(5, 5, 64)}
-    assert not lookalikes(engine.plan)
+    assert confused_kernels(processes._build(engine.graph, fast._program.tensorrt)) == {(5, 5, 64)}
+    assert not confused_kernels(engine.plan)
 
 
 @pytest.mark.gpu
 def test_a_fault_that_is_not_known_is_found_by_trying_the_engine(monkeypatch):
-    monkeypatch.setattr(build, "lookalikes", lambda plan: set())
+    monkeypatch.setattr(processes, "confused_kernels", lambda plan: set())
     calls = [sample(b, 32, h, w).half() for b, h, w in [(2, 8, 12), (1, 32, 32)]]
     fast = check(Gated().half().eval(), *calls, shapes=["1..4,32,8..32/2,8..32/2"], cache=False)
     assert len(fast.report.engines) > 1 and "gave wrong results" in fast.report.notes[0]

@@ -10,8 +10,7 @@ from torch import nn
 
 import stretto
 from benchmarks.timing import relative_error
-from stretto.ir import layers
-from stretto.trt import library
+from stretto.targets.tensorrt import layers, library
 from tests.core.test_rewrites import layers_of
 from tests.harness import GPU, TF32, Fn, check, sample
 

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import stretto
-from stretto import reference
-from stretto.ir import layers
-from stretto.trt.rows import by_rows
+from stretto.targets.tensorrt import layers, reference
+from stretto.targets.tensorrt.build.rows import by_rows
 from tests.harness import TF32, check, sample
 
 

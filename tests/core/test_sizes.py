@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from stretto.errors import Unsupported
-from stretto.ir import sizes
-from stretto.ir.sizes import Symbol
+from stretto.graph import sizes
+from stretto.graph.sizes import Symbol
 from tests.harness import TF32, check, sample
 
 A, B = Symbol("a", 1, 9, 2), Symbol("b", 0, 5, 3)

@@ -24,7 +24,7 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from stretto.cli import app
-from stretto.converters.registry import CONVERTERS
+from stretto.targets.tensorrt.converters.registry import CONVERTERS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

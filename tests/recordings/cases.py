@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from stretto.ir import control, layers, sampling
-from stretto.ir.dtypes import DType
-from stretto.ir.graph import Graph, Layer, Tensor
-from stretto.ir.sizes import Symbol
+from stretto.graph.sizes import Symbol
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.layers import control, sampling
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
 F32, F16, BF16, I64, I32 = torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32
 INF, NAN = math.inf, math.nan

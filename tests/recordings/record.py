@@ -15,10 +15,11 @@ import numpy as np
 import torch
 
 from stretto.errors import StrettoError
-from stretto.ir.graph import Graph
-from stretto.ir.sizes import evaluate_shape
-from stretto.trt import build, library
-from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
+from stretto.graph.sizes import evaluate_shape
+from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.execution import ALIGNMENT, Context, LoadedPlan
+from stretto.targets.tensorrt.layers.graph import Graph
 from tests.conformance.processes import Processes
 from tests.recordings.cases import CASES, POINT, as_bytes
 
@@ -33,7 +34,7 @@ def key(name, index):
 def run(graph, inputs):
     """Build an engine and launch it once, with none of the runtime in between."""
     module = library.choose(gpu=True)
-    context = Context(plan := LoadedPlan(build.build(graph, module), module))
+    context = Context(plan := LoadedPlan(processes.build(graph, module), module))
     inputs = [x.contiguous().cuda() for x in inputs]
     outputs = [
         torch.empty(evaluate_shape(t.shape, POINT), dtype=getattr(torch, t.dtype), device="cuda") for t in graph.outputs

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from stretto import reference
-from stretto.ir.graph import Op
+from stretto.targets.tensorrt import reference
+from stretto.targets.tensorrt.layers.graph import Op
 from tests.recordings.cases import CASES, POINT, ROUNDING
 from tests.recordings.record import RECORDED, key
 

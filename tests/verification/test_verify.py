@@ -8,7 +8,7 @@ from torch import nn
 
 import stretto
 from stretto import StrettoError
-from stretto.converters.registry import CONVERTERS
+from stretto.targets.tensorrt.converters.registry import CONVERTERS
 from stretto.verification.compare import error
 from tests.harness import Fn
 

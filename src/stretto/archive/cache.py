@@ -42,8 +42,8 @@ def open_cache(option: CacheOption = True) -> "DiskCache | None":
 @cache
 def _builder_digest() -> bytes:
     """Stands for the code that turns a layer graph into a plan, which can change within a version."""
-    package = Path(__file__).parents[1]
-    sources = sorted(path for folder in ("ir", "trt") for path in (package / folder).rglob("*.py"))
+    target = Path(__file__).parents[1] / "targets" / "tensorrt"
+    sources = sorted(path for path in target.rglob("*.py") if path.parent.name not in ("converters", "builder"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 

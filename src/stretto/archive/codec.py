@@ -18,26 +18,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from stretto import compat, ir
+from stretto import compat
 from stretto.archive.ops import find_op
-from stretto.aten import graph
 from stretto.errors import StrettoError
-from stretto.ir.layers import Constant
-from stretto.ir.sizes import FUNCTIONS, Call
-from stretto.runtime.stand_in import StandIn, find_class
-from stretto.runtime.tree import Tree
+from stretto.graph import aten
+from stretto.graph.sizes import FUNCTIONS, Call
+from stretto.program.stand_in import StandIn, find_class
+from stretto.program.tree import Tree
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.layers import Constant
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-_MODULES = ("aten.graph", "runtime.program", "runtime.report", "runtime.signature", "runtime.tree")
-_CONTROL = {op.name(): op for op in vars(graph).values() if isinstance(op, compat.HigherOrderOperator)}
+_MODULES = ("graph.aten", "graph.sizes", "program.steps", "program.report", "program.signature", "program.tree")
+_CONTROL = {op.name(): op for op in vars(aten).values() if isinstance(op, compat.HigherOrderOperator)}
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
 
 
 @cache
 def kinds() -> dict[str, type]:
     """The classes that a file may hold, by name. Their names and fields are the file format."""
-    names = [*_MODULES, *(f"ir.{module.name}" for module in pkgutil.iter_modules(ir.__path__))]
+    home = "targets.tensorrt.layers"
+    names = [*_MODULES, home, *(f"{home}.{module.name}" for module in pkgutil.iter_modules(layers.__path__))]
     found: dict[str, type] = {}
     for module in (importlib.import_module(f"stretto.{name}") for name in names):
         for name, cls in vars(module).items():

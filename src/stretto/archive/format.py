@@ -22,7 +22,7 @@ from stretto.archive.atomic import replacing
 from stretto.archive.codec import Bytes, Encoded, decode, encode
 from stretto.archive.walk import instances, rewritten
 from stretto.errors import StrettoError, summarize
-from stretto.runtime.program import EngineStep, Program
+from stretto.program.steps import EngineStep, Program
 
 File = str | os.PathLike[str] | BinaryIO
 

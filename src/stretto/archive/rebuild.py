@@ -11,10 +11,10 @@ import torch
 from stretto.archive.format import Saved, refusing
 from stretto.archive.walk import instances, rewritten
 from stretto.errors import StrettoError, StrettoWarning
-from stretto.runtime.program import EngineStep, Program
-from stretto.runtime.report import EngineReport
+from stretto.program.report import EngineReport
+from stretto.program.steps import EngineStep, Program
 from stretto.runtime.store import Store, plan_for
-from stretto.trt import library
+from stretto.targets.tensorrt import library
 
 Started = TypeVar("Started")
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stretto.ir.sizes import Expr
-from stretto.runtime.signature import Signature
-from stretto.runtime.tree import Tree
+from stretto.graph.sizes import Expr
+from stretto.program.signature import Signature
+from stretto.program.tree import Tree
 
 Whole = TypeVar("Whole")
 Part = TypeVar("Part")

@@ -12,9 +12,9 @@ import torch
 from stretto.archive.atomic import replacing
 from stretto.cli.console import Output
 from stretto.errors import StrettoError, summarize
-from stretto.runtime.ports import Port, input_ports, leaves_from
+from stretto.program.ports import Port, input_ports, leaves_from
+from stretto.program.signature import Signature, dtype_name
 from stretto.runtime.runner import from_numpy, to_numpy
-from stretto.runtime.signature import Signature, dtype_name
 
 FORMATS = (".npy", ".npz", ".safetensors")
 

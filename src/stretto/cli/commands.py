@@ -16,12 +16,13 @@ from stretto.cli import arrays, models
 from stretto.cli.console import Exit, Output, table
 from stretto.cli.files import check_writable, traced_graphs
 from stretto.compiled import CompiledModule
-from stretto.converters.catalog import converted_ops
 from stretto.errors import StrettoError
-from stretto.runtime.ports import as_call, named_outputs
-from stretto.runtime.signature import dtype_name
-from stretto.serving import plan, triton
-from stretto.serving.outputs import output_ports
+from stretto.integrations import plan
+from stretto.integrations.triton_server.outputs import output_ports
+from stretto.integrations.triton_server.repository import write as write_repository
+from stretto.program.ports import as_call, named_outputs
+from stretto.program.signature import dtype_name
+from stretto.targets.tensorrt.converters.catalog import converted_ops
 from stretto.verification import samples, verify
 from stretto.verification.result import MismatchError
 
@@ -156,7 +157,7 @@ def export_model(
     elif repository:
         outputs = output_ports(program, traced_graphs(saved, allow_ops))
         with out.working("Writing the repository"):
-            facts = triton.write(
+            facts = write_repository(
                 repository.expanduser(), name or file.stem, file.expanduser(), program, outputs, batching, allow_ops
             )
         how = (

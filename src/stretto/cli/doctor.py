@@ -14,7 +14,7 @@ from packaging.version import Version
 import stretto
 from stretto.cli.console import Exit, Output, table
 from stretto.errors import StrettoError, summarize
-from stretto.trt import library
+from stretto.targets.tensorrt import library
 
 RTX_CAPABILITIES = ((8, 0), (8, 6), (8, 9))
 """What TensorRT-RTX's plans run on by default, besides 12.0 and later."""

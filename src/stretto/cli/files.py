@@ -6,9 +6,9 @@ from pathlib import Path
 import stretto
 from stretto.archive.codec import decode
 from stretto.archive.format import Saved, refusing
-from stretto.aten.graph import AtenGraph
-from stretto.compiler.weights import TRACE_KINDS
+from stretto.compiler.recipe import TRACE_KINDS
 from stretto.errors import StrettoError
+from stretto.graph.aten import AtenGraph
 
 
 def check_writable(output: Path, *inputs: Path | str) -> Path:

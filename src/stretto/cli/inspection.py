@@ -12,16 +12,16 @@ import torch
 from stretto.archive import format as saved_file
 from stretto.archive.atomic import replacing
 from stretto.archive.ops import ANY_OP
-from stretto.aten.graph import AtenGraph, Node, leaves
 from stretto.cli import arrays, page, timing
 from stretto.cli.commands import load
 from stretto.cli.console import Output, table
 from stretto.cli.files import check_writable, traced_graphs
 from stretto.errors import StrettoError
-from stretto.ir import sizes
-from stretto.runtime.ports import output_names
-from stretto.runtime.program import EngineStep, Program, Slot, TorchStep, Variant
-from stretto.runtime.report import EngineReport
+from stretto.graph import sizes
+from stretto.graph.aten import AtenGraph, Node, leaves
+from stretto.program.ports import output_names
+from stretto.program.report import EngineReport
+from stretto.program.steps import EngineStep, Program, Slot, TorchStep, Variant
 from stretto.verification import samples
 
 SLOWEST_SHOWN = 15

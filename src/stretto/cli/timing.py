@@ -16,14 +16,14 @@ from stretto.cli.commands import load
 from stretto.cli.console import Output, table
 from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
-from stretto.ir import sizes
-from stretto.ir.sizes import Point, evaluate_shape
+from stretto.graph import sizes
+from stretto.graph.sizes import Point, evaluate_shape
+from stretto.program.ports import as_call
+from stretto.program.steps import EngineStep
 from stretto.runtime.calls import copied
 from stretto.runtime.executor import EngineCall, Executor
-from stretto.runtime.ports import as_call
-from stretto.runtime.program import EngineStep
-from stretto.trt.execution import ALIGNMENT, Context, LoadedPlan
-from stretto.trt.profile import layer_times
+from stretto.targets.tensorrt.execution import ALIGNMENT, Context, LoadedPlan
+from stretto.targets.tensorrt.profile import layer_times
 from stretto.verification import samples
 from stretto.verification.source import runnable
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from stretto.errors import BuildError
-from stretto.ir.graph import Graph, Layer, needed_layers
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, needed_layers
 
 
 def _prefix(graph: Graph, count: int) -> Graph:

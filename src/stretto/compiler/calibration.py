@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from stretto import reference
 from stretto.errors import StrettoError
-from stretto.ir import layers, sizes
-from stretto.ir.dtypes import DType
-from stretto.ir.graph import Graph, Layer
-from stretto.ir.sizes import Point
+from stretto.graph import sizes
+from stretto.graph.sizes import Point
+from stretto.program.steps import EngineStep, Program
 from stretto.runtime.calls import copied
 from stretto.runtime.executor import EngineCall, Executor
-from stretto.runtime.program import EngineStep, Program
+from stretto.targets.tensorrt import layers, reference
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer
 
 MIN_WIDTH = 128
 """A narrower product spends more on converting its input than it saves."""

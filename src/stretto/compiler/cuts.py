@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from stretto.ir.graph import Layer
+from stretto.targets.tensorrt.layers.graph import Layer
 
 MAX_LAYERS = 3000
 """An engine with more, not counting constants, is cut. That is some 70 layers of BERT."""

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from stretto import compat
-from stretto.aten.graph import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
 from stretto.errors import StrettoError, Unsupported
 from stretto.frontends.torch.capture import capture
 from stretto.frontends.torch.source import Source
-from stretto.ir import sizes
-from stretto.ir.sizes import Expr
-from stretto.runtime.signature import Input, Signature
-from stretto.runtime.tree import Tree
+from stretto.graph import sizes
+from stretto.graph.aten import AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.graph.sizes import Expr
+from stretto.program.signature import Input, Signature
+from stretto.program.tree import Tree
 
 MAX_TRACES = 6
 _KEPT_WHOLE = (torch.ops.aten.diff.default,)

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-import stretto.converters  # noqa: F401 (registers them)
-from stretto.aten.graph import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
-from stretto.builder import control
-from stretto.builder.layout import full
-from stretto.builder.pair import Pair
-from stretto.builder.value import CARRIED, Builder, Value, active_builder, as_value, carried
+import stretto.targets.tensorrt.converters  # noqa: F401 (registers them)
 from stretto.compiler.decompose import Decomposer
-from stretto.converters.complex import converter_for
-from stretto.converters.registry import CONVERTERS, NAMED, aten
 from stretto.errors import StrettoError, Unsupported, summarize
-from stretto.ir import sizes
-from stretto.ir.graph import Layer, Tensor
-from stretto.ir.layers import Constant
-from stretto.passes.fold import fold_constants
+from stretto.graph import sizes
+from stretto.graph.aten import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.graph.passes.fold import fold_constants
+from stretto.targets.tensorrt.builder import control
+from stretto.targets.tensorrt.builder.layout import full
+from stretto.targets.tensorrt.builder.pair import Pair
+from stretto.targets.tensorrt.builder.value import CARRIED, Builder, Value, active_builder, as_value, carried
+from stretto.targets.tensorrt.converters.complex import converter_for
+from stretto.targets.tensorrt.converters.registry import CONVERTERS, NAMED, aten
+from stretto.targets.tensorrt.layers import Constant
+from stretto.targets.tensorrt.layers.graph import Layer, Tensor
 
 _READS = (aten.item.default, aten._local_scalar_dense.default)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from stretto import compat
-from stretto.aten.graph import AtenGraph, Node
 from stretto.errors import StrettoError
-from stretto.ir.layers import LARGEST, EightBits
+from stretto.graph.aten import AtenGraph, Node
+from stretto.targets.tensorrt.layers import LARGEST, EightBits
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float16, "int8": torch.float16}
 """What float32 is narrowed to at each precision."""

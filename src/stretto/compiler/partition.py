@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
 from stretto.compiler.cuts import places_to_cut
 from stretto.compiler.lowering import Lowered
-from stretto.ir import sizes
-from stretto.ir.dtypes import DType
-from stretto.ir.graph import Graph, Layer, Tensor, needed_layers
-from stretto.ir.sizes import Condition, Expr
-from stretto.runtime.program import ControlStep, EngineStep, Slot, Step, TorchStep, Variant
-from stretto.runtime.tree import Tree
+from stretto.graph import sizes
+from stretto.graph.aten import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.graph.sizes import Condition, Expr
+from stretto.program.steps import ControlStep, EngineStep, Slot, Step, TorchStep, Variant
+from stretto.program.tree import Tree
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, needed_layers
 
 aten = torch.ops.aten
 _COPYING = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default)

@@ -15,16 +15,17 @@ from stretto.errors import StrettoError
 from stretto.frontends.torch.capture import Capture, capture
 from stretto.frontends.torch.source import Source
 from stretto.frontends.torch.trace import without_autocast
-from stretto.runtime.program import Program
-from stretto.runtime.report import Report
-from stretto.runtime.signature import Signature
+from stretto.program.report import Report
+from stretto.program.signature import Signature
+from stretto.program.steps import Program
 from stretto.runtime.store import Store
-from stretto.trt import build, library
+from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt.build import processes
 
 
 def trace_model(source: Source) -> Capture:
     """The first half of a compile, which needs the model."""
-    build.prepare(library.choose(torch.cuda.is_available()))
+    processes.prepare(library.choose(torch.cuda.is_available()))
     with progress() as announce:
         announce("Tracing the model")
         return capture(source)

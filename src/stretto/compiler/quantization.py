@@ -11,11 +11,11 @@ import torch
 
 from stretto.compiler.calibration import MIN_WIDTH, Activations, Calibration, products
 from stretto.errors import StrettoError
-from stretto.ir import layers
-from stretto.ir.dtypes import DType
-from stretto.ir.graph import Graph, Layer, Op, Tensor, needed_layers
-from stretto.ir.layers import EightBits, QuantizedMatMul
-from stretto.reference.layers import constant, quantized_matmul
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.layers import EightBits, QuantizedMatMul
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, needed_layers
+from stretto.targets.tensorrt.reference.core import constant, quantized_matmul
 
 MAX_ERROR = {"fp8": 0.05, "int8": 0.03}
 """The relative error of one product above which it stays in fp16. FP8 always costs about 0.035."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from stretto.errors import StrettoError
 from stretto.frontends.torch.capture import Capture
-from stretto.ir import sizes
-from stretto.ir.sizes import Symbol
+from stretto.graph import sizes
+from stretto.graph.sizes import Symbol
 
 MAX_LISTED = 16
 """Each listed size holds the weights again."""

@@ -14,9 +14,9 @@ from stretto import compat
 from stretto.compiler.options import Options, selects
 from stretto.compiler.pipeline import Compiler
 from stretto.errors import StrettoError
+from stretto.program.ports import as_call
+from stretto.program.steps import Program
 from stretto.runtime.calls import copied
-from stretto.runtime.ports import as_call
-from stretto.runtime.program import Program
 from stretto.runtime.runner import Runner
 from stretto.runtime.store import platform
 

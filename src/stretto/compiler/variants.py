@@ -4,8 +4,6 @@ import time
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
-from stretto.aten.fused import Fused
-from stretto.aten.graph import AtenGraph, Node
 from stretto.compiler import cuts
 from stretto.compiler.blame import blame
 from stretto.compiler.calibration import Calibration
@@ -14,19 +12,21 @@ from stretto.compiler.lowering import lower
 from stretto.compiler.options import HALF_TYPES, Options, selects
 from stretto.compiler.partition import partition
 from stretto.compiler.progress import Announce
-from stretto.compiler.proof import is_miscompiled
 from stretto.compiler.quantization import quantized
+from stretto.compiler.trial import is_miscompiled
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Path
-from stretto.ir.graph import Graph
-from stretto.ir.layers import Constant
-from stretto.passes.data_dependent import index_by_tensor, postpone_selections
-from stretto.passes.schedule import fuse, optimize
-from stretto.runtime.program import EngineStep, Variant
-from stretto.runtime.report import EngineReport, Fallback
+from stretto.graph.aten import AtenGraph, Node
+from stretto.graph.fused import Fused
+from stretto.graph.passes.data_dependent import index_by_tensor, postpone_selections
+from stretto.graph.passes.schedule import fuse, optimize
+from stretto.graph.rewrites import choosing
+from stretto.program.report import EngineReport, Fallback
+from stretto.program.steps import EngineStep, Variant
+from stretto.program.tree import LEAF
 from stretto.runtime.store import Store, plan_for
-from stretto.runtime.tree import LEAF
-from stretto.spelling import spelled
+from stretto.targets.tensorrt.layers import Constant
+from stretto.targets.tensorrt.layers.graph import Graph
 
 MAX_ATTEMPTS = 12
 """After this many, the fault is more likely the installation's."""
@@ -84,15 +84,15 @@ class Compilation:
             return self._compile(Path(replace(body, checks=path.graph.checks), LEAF, True), "in a branch or loop")
 
         def outcome(attempt: _Attempt) -> Variant | _Attempt:
-            with spelled(self.options.flipped, attempt.plain) as spelling:
+            with choosing(self.options.flipped, attempt.plain) as choices:
                 lowered = lower(fuse(attempt.graph), self.decompose)
-            self.rewrites |= spelling.met
+            self.rewrites |= choices.met
             left = [step for step in lowered.steps if isinstance(step, Node)]
             if any(isinstance(node.op, Fused) for node in left):
                 return replace(attempt, plain=True, cause="it refuses a rewritten op")
             found = Findings(fallbacks=self._fallbacks(left), borrowed=lowered.borrowed)
             variant = partition(attempt.graph, lowered, path.condition, path.tree, block, attempt.longest)
-            return self._with_plans(variant, attempt, any(spelling.met.values()), when, found)
+            return self._with_plans(variant, attempt, any(choices.met.values()), when, found)
 
         attempt = _Attempt(path.graph, cuts.MAX_LAYERS)
         for _ in range(MAX_ATTEMPTS):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from stretto.errors import StrettoError
-from stretto.ir import sizes
-from stretto.ir.sizes import Shape, Size, Symbol
+from stretto.graph import sizes
+from stretto.graph.sizes import Shape, Size, Symbol
 
 Shapes = Mapping[str, str] | Sequence[str] | str
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from stretto.errors import StrettoError
+from stretto.program.signature import Signature
 from stretto.runtime.runner import from_numpy
-from stretto.runtime.signature import Signature
 
 
 def read_calls(signature: Signature, calls: Any) -> Iterator[list[Any]]:

@@ -7,13 +7,13 @@ import torch
 
 from stretto import compat
 from stretto.errors import StrettoError
-from stretto.ir.graph import Tensor
-from stretto.ir.sizes import Point, evaluate_shape
+from stretto.graph.sizes import Point, evaluate_shape
+from stretto.program.steps import EngineStep
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.lane import Lane, Recurring
-from stretto.runtime.program import EngineStep
 from stretto.runtime.store import Store, load_plan
-from stretto.trt.execution import ALIGNMENT, Context
+from stretto.targets.tensorrt.execution import ALIGNMENT, Context
+from stretto.targets.tensorrt.layers.graph import Tensor
 
 MAX_REPLAYS = 16
 """How many shapes keep a CUDA graph, with its context and buffers."""

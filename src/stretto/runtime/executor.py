@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from stretto import reference
-from stretto.aten.graph import leaves as flat
-from stretto.aten.graph import map_leaves, run_op
 from stretto.errors import StrettoError
-from stretto.ir import sizes
-from stretto.ir.graph import Tensor
-from stretto.ir.sizes import Expr, Point, Symbol
+from stretto.graph import sizes
+from stretto.graph.aten import leaves as flat
+from stretto.graph.aten import map_leaves, run_op
+from stretto.graph.sizes import Expr, Point, Symbol
+from stretto.program.steps import ControlStep, EngineStep, Slot, TorchStep, Variant
 from stretto.runtime.aliasing import refuse_overlaps
-from stretto.runtime.program import ControlStep, EngineStep, Slot, TorchStep, Variant
-from stretto.trt.rows import by_rows
+from stretto.targets.tensorrt import reference
+from stretto.targets.tensorrt.build.rows import by_rows
+from stretto.targets.tensorrt.layers.graph import Tensor
 
 EngineCall = Callable[[Sequence[torch.Tensor], Point, object], list[torch.Tensor]]
 _CPU = torch.device("cpu")

@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 
 from stretto.errors import StrettoError, StrettoWarning
-from stretto.ir.sizes import Point
+from stretto.graph.sizes import Point
+from stretto.program.steps import EngineStep, Variant
 from stretto.runtime.executor import Executor
-from stretto.runtime.program import EngineStep, Variant
 from stretto.runtime.store import Store, plan_for
 
 HOT_CALLS = 2000

@@ -13,14 +13,14 @@ import torch
 
 from stretto import compat
 from stretto.errors import StrettoError, StrettoWarning
-from stretto.ir import sizes
+from stretto.graph import sizes
+from stretto.program.objects import with_effects
+from stretto.program.steps import EngineStep, Program, Variant
+from stretto.runtime.call_graph import MAX_SHORTCUTS, PATIENCE, CallGraph, fingerprint, recordable
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import EngineCall, Executor, reference_engine
 from stretto.runtime.hot import HotSizes
 from stretto.runtime.lane import Lane, Recurring
-from stretto.runtime.objects import with_effects
-from stretto.runtime.program import EngineStep, Program, Variant
-from stretto.runtime.shortcut import MAX_SHORTCUTS, PATIENCE, Shortcut, fingerprint, recordable
 from stretto.runtime.store import Store
 
 MAX_BINDINGS = 4096
@@ -58,7 +58,7 @@ class Runner(torch.nn.Module):
         self._lane = Lane(device) if device.type == "cuda" else None
         self._shortcuts = self._hot = None
         if self._lane:
-            self._shortcuts = Recurring[tuple[Shortcut, Binding]](self._lane, MAX_SHORTCUTS, PATIENCE)
+            self._shortcuts = Recurring[tuple[CallGraph, Binding]](self._lane, MAX_SHORTCUTS, PATIENCE)
             self._hot = (
                 HotSizes(program.tensorrt, device, store)
                 if adapt and any(s.graph.dynamic for v in program.variants for s in v.engines())
@@ -140,7 +140,7 @@ class Runner(torch.nn.Module):
             return
         run = partial(binding.executor, leaves, binding.point, binding.key)
         try:
-            self._shortcuts.items[addresses] = Shortcut(run, binding.executor.variant.tree, self._lane), binding
+            self._shortcuts.items[addresses] = CallGraph(run, binding.executor.variant.tree, self._lane), binding
         except (RuntimeError, StrettoError):  # A step waits for the GPU, which no graph can hold.
             binding.recordable = False
 

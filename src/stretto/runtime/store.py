@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from stretto.ir.graph import Graph
-from stretto.runtime.program import EngineStep
-from stretto.trt import build, library
-from stretto.trt.excerpts import excerpts
-from stretto.trt.execution import Context, LoadedPlan
+from stretto.program.steps import EngineStep
+from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.build.subgraphs import subgraphs
+from stretto.targets.tensorrt.execution import Context, LoadedPlan
+from stretto.targets.tensorrt.layers.graph import Graph
 
 MAX_HELPERS, CORES_EACH, GPU_BYTES_EACH = 4, 4, 2 << 30
 """How many processes may compile kernels beside a build, and what the machine must have for each."""
@@ -46,7 +47,7 @@ def plan_for(graph: Graph, tensorrt: str, store: Store | None, awaited: bool = F
     if store and (plan := store.get(key)) is not None:
         return plan
     with _compiling_kernels(graph, tensorrt) if awaited else nullcontext():
-        plan = build.build(graph, tensorrt)
+        plan = processes.build(graph, tensorrt)
         if store:
             store.put(key, plan)
     return plan
@@ -56,11 +57,11 @@ def plan_for(graph: Graph, tensorrt: str, store: Store | None, awaited: bool = F
 def _compiling_kernels(graph: Graph, tensorrt: str) -> Iterator[None]:
     """Where there are cores and memory to spare, most of the graph's kernels are compiled during the block."""
     helpers = min(MAX_HELPERS, len(os.sched_getaffinity(0)) // CORES_EACH)
-    parts = excerpts(graph, helpers) if tensorrt == library.RTX and torch.cuda.is_available() else []
+    parts = subgraphs(graph, helpers) if tensorrt == library.RTX and torch.cuda.is_available() else []
     if not parts or torch.cuda.mem_get_info()[0] < len(parts) * GPU_BYTES_EACH:
         yield
         return
-    with build.compiling_kernels(parts, tensorrt, torch.cuda.current_device()) as kernels:
+    with processes.compiling_kernels(parts, tensorrt, torch.cuda.current_device()) as kernels:
         yield
     _kernels[graph] = kernels
 

@@ -1,1 +1,1 @@
-"""Hands a compiled model to other runtimes: as a bare plan, or as a Triton model repository."""
+"""The import path that exported Triton repositories hold."""

@@ -18,14 +18,14 @@ from stretto.compiler.options import Options
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.capture import capture
 from stretto.frontends.torch.source import Source
-from stretto.ir import sizes
-from stretto.passes.schedule import optimize
+from stretto.graph import sizes
+from stretto.graph.passes.schedule import optimize
+from stretto.program.ports import as_call
+from stretto.program.signature import dtype_name
+from stretto.program.steps import EngineStep
+from stretto.program.tree import Tree
 from stretto.runtime.calls import copied, read_calls
-from stretto.runtime.ports import as_call
-from stretto.runtime.program import EngineStep
 from stretto.runtime.runner import from_numpy
-from stretto.runtime.signature import dtype_name
-from stretto.runtime.tree import Tree
 from stretto.verification import probe, samples
 from stretto.verification.compare import default_tolerance, difference
 from stretto.verification.locate import explain, first_divergence

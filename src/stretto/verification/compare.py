@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stretto.runtime.signature import dtype_name
+from stretto.program.signature import dtype_name
 
 MASK_VALUE = 1e4
 """Elements this large that match exactly are taken for masks, and not counted in a tensor's usual size."""

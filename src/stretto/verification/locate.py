@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import AtenGraph, Node, Var, leaves
 from stretto.compiler.options import HALF_TYPES, Options, selects
-from stretto.passes.schedule import optimize
-from stretto.runtime.signature import dtype_name
+from stretto.graph.aten import AtenGraph, Node, Var, leaves
+from stretto.graph.passes.schedule import optimize
+from stretto.program.signature import dtype_name
 from stretto.verification.compare import error, how_wrong
 from stretto.verification.probe import Seen
 from stretto.verification.result import Culprit

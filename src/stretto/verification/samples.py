@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from stretto.frontends.torch.domain import Domain
-from stretto.ir import sizes
-from stretto.ir.sizes import Expr, Point
-from stretto.runtime.program import Program
-from stretto.runtime.signature import Input, Signature
+from stretto.graph import sizes
+from stretto.graph.sizes import Expr, Point
+from stretto.program.signature import Input, Signature
+from stretto.program.steps import Program
 from stretto.verification.compare import describe
 
 

@@ -16,8 +16,8 @@ from stretto.frontends import paddle
 from stretto.frontends.paddle.program import Type
 from stretto.frontends.paddle.source import load as load_paddle
 from stretto.frontends.torch.source import Source, prepare
-from stretto.runtime.ports import by_position, dims, input_ports
-from stretto.runtime.signature import Signature
+from stretto.program.ports import by_position, dims, input_ports
+from stretto.program.signature import Signature
 
 
 class _Function(torch.nn.Module):

@@ -12,7 +12,7 @@ from typing import Any
 
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.paddle.program import Type
-from stretto.runtime.signature import dtype_name
+from stretto.program.signature import dtype_name
 
 PROGRAMS = (".json", ".pdmodel")
 WEIGHTS = ".pdiparams"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stretto.errors import StrettoError, summarize
-from stretto.runtime.signature import dtype_name
+from stretto.program.signature import dtype_name
 
 NEWEST_VERSION = 4
 """The format that Paddle 3.3 writes."""

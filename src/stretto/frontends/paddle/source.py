@@ -19,7 +19,7 @@ from stretto.frontends.paddle.program import Type, read_program
 from stretto.frontends.paddle.weights import read_weights
 from stretto.frontends.torch import source as from_torch
 from stretto.frontends.torch.source import Source
-from stretto.runtime.signature import Input
+from stretto.program.signature import Input
 
 
 def load(model: Any, inputs: Sequence[tuple[str, Type]] | None = None) -> PaddleModule:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import AtenGraph
 from stretto.errors import StrettoError, StrettoWarning
+from stretto.graph.aten import AtenGraph
 
 
 @contextmanager

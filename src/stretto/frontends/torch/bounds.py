@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import COND, AtenGraph, Node, Var, data_dependent_symbols
-from stretto.ir import sizes
-from stretto.ir.sizes import Call, Condition, Size, Symbol
+from stretto.graph import sizes
+from stretto.graph.aten import COND, AtenGraph, Node, Var, data_dependent_symbols
+from stretto.graph.sizes import Call, Condition, Size, Symbol
 
 aten = torch.ops.aten
 _AT_MOST_ALL = {

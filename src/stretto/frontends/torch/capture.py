@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from stretto.aten.graph import AtenGraph, Node, Var
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.torch.domain import Domain, Mask, narrowed
 from stretto.frontends.torch.equivalence import same_at
 from stretto.frontends.torch.shape_check import ShapeCheck
 from stretto.frontends.torch.source import Source
 from stretto.frontends.torch.trace import ExportError, Trace, trace
-from stretto.ir import sizes
-from stretto.ir.sizes import Condition, Point, Symbol, all_of, apply
-from stretto.runtime.tree import Tree
+from stretto.graph import sizes
+from stretto.graph.aten import AtenGraph, Node, Var
+from stretto.graph.sizes import Condition, Point, Symbol, all_of, apply
+from stretto.program.tree import Tree
 
 MAX_TRACES = 16
 

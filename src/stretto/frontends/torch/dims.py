@@ -9,8 +9,8 @@ import torch
 
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.shapes import MAX_SIZE
-from stretto.ir.sizes import Size, Symbol
-from stretto.runtime.tree import Tree
+from stretto.graph.sizes import Size, Symbol
+from stretto.program.tree import Tree
 
 
 def assumed_maximum(example: int) -> int:

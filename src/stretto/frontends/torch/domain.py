@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stretto.ir import sizes
-from stretto.ir.sizes import Condition, Point, Size, Symbol
+from stretto.graph import sizes
+from stretto.graph.sizes import Condition, Point, Size, Symbol
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import AtenGraph, Var, data_dependent_symbols, leaves, map_leaves
 from stretto.frontends.torch.trace import Trace
-from stretto.ir import sizes
-from stretto.ir.sizes import Expr, Point
+from stretto.graph import sizes
+from stretto.graph.aten import AtenGraph, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.graph.sizes import Expr, Point
 
 aten = torch.ops.aten
 # Each gives its first argument's elements in order, so the result's shape says all about it.

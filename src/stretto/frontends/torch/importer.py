@@ -13,13 +13,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stretto import compat
-from stretto.aten.graph import COND, WHILE_LOOP, AtenGraph, Node, Origin, Var, full_arguments, leaves, map_leaves
 from stretto.errors import StrettoError
 from stretto.frontends.torch.intercept import ORIGINALS
 from stretto.frontends.torch.mutation import pure_twin
 from stretto.frontends.torch.strides import STRIDED, Memory
 from stretto.frontends.torch.symbolic import Translator
-from stretto.ir import sizes
+from stretto.graph import sizes
+from stretto.graph.aten import COND, WHILE_LOOP, AtenGraph, Node, Origin, Var, full_arguments, leaves, map_leaves
 
 aten = torch.ops.aten
 MODEL = "model"

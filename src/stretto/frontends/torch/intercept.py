@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from stretto import compat
 from stretto.errors import StrettoError
-from stretto.frontends.torch.respell import respelled
+from stretto.frontends.torch.substitutes import substituted
 
 aten = torch.ops.aten
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
@@ -204,7 +204,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():  # Which reads the bodies of `torch.cond` and its kin.
             self.minds_layout = self.minds_layout or func in _LAYOUT_CALLS
-            if (result := respelled(func, args, kwargs or {})) is not None:
+            if (result := substituted(func, args, kwargs or {})) is not None:
                 return result
             if func in _DOUBLES and _fits_double(_DOUBLES[func], args, kwargs or {}):
                 func = _DOUBLES[func]

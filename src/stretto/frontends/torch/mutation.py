@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from stretto import compat
-from stretto.aten.graph import full_arguments, leaves
 from stretto.frontends.torch.strides import STRIDED
+from stretto.graph.aten import full_arguments, leaves
 
 aten = torch.ops.aten
 

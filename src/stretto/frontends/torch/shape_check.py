@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from stretto import compat
-from stretto.aten.graph import Node, Var, data_dependent_symbols, map_leaves, run_op, symbols_in
 from stretto.frontends.torch.bounds import slice_length
 from stretto.frontends.torch.domain import Domain, Mask
 from stretto.frontends.torch.equivalence import frozen
 from stretto.frontends.torch.intercept import RECURRENT
 from stretto.frontends.torch.symbolic import defined
 from stretto.frontends.torch.trace import quietly
-from stretto.ir import sizes
-from stretto.ir.sizes import Condition, Point
+from stretto.graph import sizes
+from stretto.graph.aten import Node, Var, data_dependent_symbols, map_leaves, run_op, symbols_in
+from stretto.graph.sizes import Condition, Point
 
 aten = torch.ops.aten
 

@@ -16,11 +16,11 @@ from stretto.compat import pytree
 from stretto.errors import StrettoError, StrettoWarning, summarize
 from stretto.frontends import shapes as short_form
 from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs
-from stretto.ir import sizes
-from stretto.ir.sizes import Size, Symbol
+from stretto.graph import sizes
+from stretto.graph.sizes import Size, Symbol
+from stretto.program.signature import Input, Signature, describe
+from stretto.program.tree import Tree
 from stretto.runtime.runner import from_numpy
-from stretto.runtime.signature import Input, Signature, describe
-from stretto.runtime.tree import Tree
 
 PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 """What may stand beside tensors in arguments and results."""

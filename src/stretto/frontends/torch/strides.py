@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from stretto import compat
-from stretto.aten.graph import Node, Origin, Var
 from stretto.errors import StrettoError
-from stretto.ir import sizes
+from stretto.graph import sizes
+from stretto.graph.aten import Node, Origin, Var
 
 aten = torch.ops.aten
 STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from stretto.aten.graph import DATA_DEPENDENT
 from stretto.errors import StrettoError
-from stretto.ir.sizes import Call, Symbol, apply, bounds
+from stretto.graph.aten import DATA_DEPENDENT
+from stretto.graph.sizes import Call, Symbol, apply, bounds
 
 _FUNCTIONS = {
     "Add": "add", "Mul": "mul", "Min": "min", "Max": "max", "And": "and", "Or": "or",

@@ -15,7 +15,6 @@ import torch
 from torch.export import ExportedProgram
 
 from stretto import compat
-from stretto.aten.graph import AtenGraph, Node, data_dependent_symbols
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.attributes import Attributes, left_as_found
 from stretto.frontends.torch.bounds import with_bounds
@@ -24,9 +23,10 @@ from stretto.frontends.torch.intercept import Interceptor
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.source import PLAIN, Source
 from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
-from stretto.ir import sizes
-from stretto.ir.sizes import Condition, Expr, Point, Size
-from stretto.runtime.tree import LEAF, Tree
+from stretto.graph import sizes
+from stretto.graph.aten import AtenGraph, Node, data_dependent_symbols
+from stretto.graph.sizes import Condition, Expr, Point, Size
+from stretto.program.tree import LEAF, Tree
 
 _EXPORTING = threading.RLock()  # Export patches global state.
 

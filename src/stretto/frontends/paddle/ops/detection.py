@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stretto.frontends.paddle.registry import translates
 from stretto.frontends.paddle.values import Value
-from stretto.runtime import nms
+from stretto.targets.pytorch import nms
 
 
 def _cells(x: Tensor) -> Tensor:

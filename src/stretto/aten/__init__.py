@@ -1,1 +1,0 @@
-"""The ATen graph: what front ends make, passes rewrite and converters read."""

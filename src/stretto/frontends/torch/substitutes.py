@@ -1,0 +1,122 @@
+"""Stands in for the calls that take a size as a plain number, and would so fix a dynamic one.
+
+    F.avg_pool2d(x, x.shape[2:])    ->    x.mean((-2, -1), keepdim=True)
+
+Each function has its original's parameters, and returns None for a form that it does not cover.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.graph.aten import leaves
+
+
+def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None, **rest: Any) -> Tensor | None:
+    dtype = dtype or torch.get_default_dtype()
+    if (
+        "out" in rest
+        or not dtype.is_floating_point
+        or any(isinstance(x, Tensor | complex) for x in (start, end, steps))
+    ):
+        return None
+    place = torch.arange(steps, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    step = place.new_full((), end - start) / torch.sym_max(steps - 1, 1)
+    # Each half counts from its own end, so that both ends are exact.
+    return torch.where(place * 2 < steps, start + step * place, end - step * (steps - 1 - place)).to(dtype)
+
+
+def _each(value: Any, rank: int) -> list[Any]:
+    return (list(leaves(value)) * rank)[:rank]
+
+
+def _whole_axes(x: Tensor, rank: int, kernel: Any, stride: Any, padding: Any) -> list[int] | None:
+    """The axes that a pool's window spans, if it leaves the others as they are."""
+    strides = _each(kernel if stride is None or stride in ([], ()) else stride, rank)
+    axes = []
+    for axis, window, step, pad in zip(
+        range(-rank, 0), _each(kernel, rank), strides, _each(padding, rank), strict=True
+    ):
+        untouched = isinstance(window, int) and window == step == 1
+        if pad != 0 or not (untouched or window == x.shape[axis]):
+            return None
+        axes += [] if untouched else [axis]
+    return axes
+
+
+def _avg_pool(
+    rank: int,
+    input: Tensor,  # noqa: A002
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    plain = divisor_override is None and input.is_floating_point()
+    axes = plain and _whole_axes(input, rank, kernel_size, stride, padding)
+    return input.mean(axes, keepdim=True) if axes else None
+
+
+def _max_pool(
+    rank: int,
+    input: Tensor,  # noqa: A002
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    plain = not return_indices and all(gap == 1 for gap in leaves(dilation))
+    axes = plain and _whole_axes(input, rank, kernel_size, stride, padding)
+    return input.amax(axes, keepdim=True) if axes else None
+
+
+def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:  # noqa: A002
+    return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, next(leaves(output_size)))).squeeze(-2)
+
+
+def _one_hot(input: Tensor, num_classes: Any) -> Tensor:  # noqa: A002
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+def _new_tensor(like: Tensor, data: Any, **options: Any) -> Tensor:
+    return torch.tensor(data, dtype=options.get("dtype") or like.dtype, device=options.get("device") or like.device)
+
+
+def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    return torch.tensor(data, dtype=dtype, device=device)
+
+
+def _attention(query: Tensor, *args: Any, **options: Any) -> Tensor | None:
+    if (scale := options.get("scale")) is None:
+        return None
+    options["scale"] = 1.0
+    return F.scaled_dot_product_attention(query * scale, *args, **options)
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
+    torch.linspace: _linspace,
+    torch.as_tensor: _as_tensor,
+    Tensor.new_tensor: _new_tensor,
+    F.adaptive_avg_pool1d: _adaptive_avg_pool1d,
+    F.one_hot: _one_hot,
+    F.scaled_dot_product_attention: _attention,
+}
+for _rank in (1, 2, 3):
+    _SUBSTITUTES[getattr(F, f"avg_pool{_rank}d")] = partial(_avg_pool, _rank)
+    _SUBSTITUTES |= {getattr(home, f"max_pool{_rank}d"): partial(_max_pool, _rank) for home in (F, torch)}
+
+
+def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The call's result, if it was given a dynamic size that another spelling keeps dynamic."""
+    if function not in _SUBSTITUTES:
+        return None
+    dynamic = any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in leaves([args, *kwargs.values()]))
+    return _SUBSTITUTES[function](*args, **kwargs) if dynamic else None

@@ -1,0 +1,1 @@
+"""The ATen graph that front ends make, passes rewrite and targets read, and the sizes in it."""

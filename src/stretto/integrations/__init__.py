@@ -1,0 +1,1 @@
+"""Other programs' ways into and out of Stretto."""

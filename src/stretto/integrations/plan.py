@@ -1,0 +1,72 @@
+"""A model that is one engine, as that engine's plan and a description of its tensors."""
+
+from typing import Any
+
+from stretto.errors import StrettoError
+from stretto.graph import sizes
+from stretto.program.ports import dims, input_ports, output_names, ranges
+from stretto.program.signature import dtype_name
+from stretto.program.steps import EngineStep, Program, Slot
+from stretto.targets.tensorrt.build.network import input_name, output_name
+from stretto.targets.tensorrt.layers.graph import Tensor
+
+
+def obstacle(program: Program) -> str | None:
+    """Why one plan cannot stand for the model, if it cannot."""
+    variant = program.variants[0]
+    if program.report.fallbacks:
+        ops = ", ".join(dict.fromkeys(fallback.op for fallback in program.report.fallbacks))
+        return f"PyTorch runs some of its ops ({ops})"
+    if len(program.variants) > 1:
+        return "it has different engines for different sizes"
+    if program.state or variant.writes or variant.tree.kind == "effects":
+        return "it updates its buffers or inputs in place"
+    if len(variant.steps) != 1 or not isinstance(variant.steps[0], EngineStep):
+        return "not all of it is in one engine"
+    dtypes = [getattr(leaf, "dtype", None) for leaf in (*program.signature.inputs, *variant.outputs)]
+    if any(dtype and dtype.is_complex for dtype in dtypes):
+        return "it takes or returns complex numbers"
+    if any(isinstance(leaf, Slot) and leaf.index not in variant.steps[0].outputs for leaf in variant.outputs):
+        return "it returns an input as it is"
+    return None
+
+
+def only_engine(program: Program) -> EngineStep:
+    if reason := obstacle(program):
+        raise StrettoError(f"The model is more than one plan: {reason}. Serve the saved file itself, or use --triton.")
+    step = program.variants[0].steps[0]
+    assert isinstance(step, EngineStep)
+    return step
+
+
+def _tensor(name: str, tensor: Tensor) -> dict[str, Any]:
+    formulas = [size if isinstance(size, int) else str(size) for size in tensor.shape]
+    return {"name": name, "dtype": str(tensor.dtype), "shape": dims(tensor.shape), "sizes": formulas}
+
+
+def describe(program: Program) -> dict[str, Any]:
+    """What a program that loads the plan must know. `dtype` is the plan's, `model_dtype` the model's."""
+    step, variant = only_engine(program), program.variants[0]
+    ports = {port.index: port for port in input_ports(program.signature)}
+    inputs = []
+    for index, (slot, tensor) in enumerate(zip(step.inputs, step.graph.inputs, strict=True)):
+        # With no argument, it is an empty tensor whose first dimension tells the engine a size.
+        port = None if slot is None else ports[slot]
+        meaning = {"argument": port and port.name, "model_dtype": port and dtype_name(port.dtype)}
+        inputs.append(_tensor(input_name(index), tensor) | meaning | ranges(tensor.shape))
+    outputs, others = [], {}
+    for name, leaf in zip(output_names(variant.tree), variant.outputs, strict=True):
+        if isinstance(leaf, Slot):
+            index = step.outputs.index(leaf.index)
+            meaning = {"result": name, "model_dtype": dtype_name(leaf.dtype)}
+            outputs.append(_tensor(output_name(index), step.graph.outputs[index]) | meaning)
+        else:
+            others[name] = str(leaf)
+    return {
+        "tensorrt": program.report.tensorrt,
+        "model_inputs": program.report.inputs,
+        "valid_where": None if sizes.known(variant.condition) else str(variant.condition),
+        "inputs": inputs,
+        "outputs": outputs,
+        "other_results": others,
+    }

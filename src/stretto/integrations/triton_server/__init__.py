@@ -1,0 +1,1 @@
+"""Exports for NVIDIA's Triton Inference Server."""

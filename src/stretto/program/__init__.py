@@ -1,0 +1,1 @@
+"""A compiled model as plain data: its signature, its steps, its state and its report."""

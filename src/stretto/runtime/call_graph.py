@@ -1,0 +1,66 @@
+"""A whole call as one CUDA graph, for inputs that keep coming at the same addresses.
+
+PyTorch's allocator hands out the same few blocks again and again, so most serving loops do that.
+The graph reads the caller's tensors where they lie, and holds the ops left to PyTorch too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stretto import compat
+from stretto.program.steps import EngineStep, TorchStep, Variant
+from stretto.program.tree import Tree
+from stretto.runtime.cuda_graph import CudaGraph
+from stretto.runtime.lane import Lane
+
+MAX_SHORTCUTS = 8
+PATIENCE = 3
+
+
+def fingerprint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """All that a graph assumes about a call's arguments, or None if they are not for a graph."""
+    key: list[Any] = [*kwargs]
+    for x in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(x)
+        if kind is torch.Tensor and x.is_cuda and x.layout is torch.strided:
+            key.append((x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()))
+        elif x is None or kind in (bool, int, float, str):
+            key.append((kind, x))
+        elif kind in (tuple, list, dict) and (inner := fingerprint(*(((), x) if kind is dict else (x, {})))):
+            key.append((kind, inner))
+        else:
+            return None
+    return tuple(key)
+
+
+def recordable(variant: Variant) -> bool:
+    """Whether every step only launches kernels, and the same ones each time."""
+
+    def steady(step: Any) -> bool:
+        if not isinstance(step, TorchStep):
+            return isinstance(step, EngineStep) and not step.outline.has_control_flow
+        builtin = step.op.namespace == "aten" and compat.has_gpu_kernel(step.op)
+        return builtin and not step.measures and torch.Tag.nondeterministic_seeded not in step.op.tags
+
+    return bool(variant.steps) and variant.tree.kind != "effects" and all(map(steady, variant.steps))
+
+
+class CallGraph:
+    def __init__(self, run: Callable[[], list[Any]], tree: Tree, lane: Lane) -> None:
+        """Record `run`, which gives the leaves of `tree`."""
+        self.lane, self._tree = lane, tree
+        self._outputs: list[Any] = []
+        already = len(lane.pinned)
+        try:
+            with compat.private_pool(lane.index, owner=self):
+                self.graph = CudaGraph(lambda: self._outputs.extend(run()))
+        finally:
+            self._pinned, lane.pinned[already:] = lane.pinned[already:], []
+        self._tensors = {id(x): x for x in self._outputs if isinstance(x, torch.Tensor)}
+
+    def results(self) -> Any:
+        """After a launch: copies of the outputs, for the caller to keep."""
+        copies = {key: x.clone() for key, x in self._tensors.items()}
+        return self._tree.build(iter([copies.get(id(x), x) for x in self._outputs]))

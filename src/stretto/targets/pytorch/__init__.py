@@ -1,0 +1,1 @@
+"""The target for what is left: ops that PyTorch runs itself."""

@@ -1,0 +1,1 @@
+"""The TensorRT target: converters, the layer graph, padding, building and running engines."""

@@ -1,0 +1,201 @@
+"""Convolutions in one to three dimensions, plain and transposed."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from stretto.graph import sizes
+from stretto.graph.aten import Var
+from stretto.graph.rewrites import prefers
+from stretto.graph.sizes import Shape, Size
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.builder.layout import along, gather, narrow, pad
+from stretto.targets.tensorrt.builder.value import HALVES, Value, emit
+from stretto.targets.tensorrt.converters.matmul import product
+from stretto.targets.tensorrt.converters.registry import aten, converts
+
+Sizes = Sequence[Size] | int
+
+_THIN = 4
+"""With this few input channels, as an image has, TensorRT's own kernels are slow."""
+_FEW_PIXELS, _LONG_SUM = 1024, 1024
+
+
+def per_axis(given: Sizes, count: int) -> tuple[int, ...]:
+    """Fixed sizes for `count` axes, where one stands for all."""
+    numbers = [given] if isinstance(given, int) else [int(size) for size in given]
+    return tuple(numbers * count if len(numbers) == 1 else numbers)
+
+
+def _as_planar(x: Value, weight: Value) -> tuple[Value, Value]:
+    """With a batch axis, and with two spatial axes at least: TensorRT has no 1-D convolution."""
+    x = x.ranked(weight.rank)
+    return (x.unsqueeze(2), weight.unsqueeze(2)) if weight.rank == 3 else (x, weight)
+
+
+def _geometry(weight: Value, given: Sizes, neutral: int) -> tuple[int, ...]:
+    return (neutral,) * (weight.rank == 3) + per_axis(given, weight.rank - 2)
+
+
+@converts(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+@converts(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    *,
+    out: Var,
+) -> Value:
+    steps, gaps = _geometry(weight, stride, 1), _geometry(weight, dilation, 1)
+    before = after = _geometry(weight, 0 if isinstance(padding, str) else padding, 0)
+    x, weight = _as_planar(x, weight)
+    if padding == "same":
+        totals = [gap * (int(size) - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
+        before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    op = layers.Conv(steps, before, after, gaps, int(groups))
+    biases = [] if bias is None else [bias]
+    faster = _faster_form(op, x, weight, biases)
+    return (_convolved(op, x, weight, biases) if faster is None else faster).reshape(*out.shape)
+
+
+def _convolved(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
+    if x.dtype != torch.bfloat16 or op.groups == 1 or weight.shape[1] != 1:
+        return emit(op, x, weight, *biases)
+    # TensorRT-RTX 1.4 has no kernel for a depthwise one in bfloat16.
+    return emit(op, *(operand.widened() for operand in (x, weight, *biases))).to(x.dtype)
+
+
+def _faster_form(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value | None:
+    """A faster form of a 2-D convolution in a half type, if there is one."""
+    if x.dtype not in HALVES or weight.data is None or x.rank != 4 or op.groups > 1 or max(op.dilation) > 1:
+        return None
+    kernel, thin = weight.shape[2:], weight.shape[1] <= _THIN
+    tiles = not any(op.before + op.after) and (kernel == x.shape[2:] == (1, 1) or (thin and kernel == op.stride))
+    if tiles and prefers("patches as a matrix product"):
+        return _as_matmul(x, weight, biases)
+    centred = op.before == op.after and all(
+        size >= 5 and 2 * edge < size for size, edge in zip(kernel, op.before, strict=True)
+    )
+    if thin and centred and op.stride == (2, 2) and prefers("a strided stem on 2x2 cells"):
+        return _folded(op, x, weight, biases)
+    pixels = sizes.bounds(x.shape[0] * math.prod(op.slide(x.tensor, kernel)))[1]
+    if kernel[0] in (3, 5) and math.prod(weight.shape[1:]) >= _LONG_SUM and pixels <= 8 * _FEW_PIXELS:
+        few = pixels <= _FEW_PIXELS
+        if prefers(f"a convolution row by row on {'few' if few else 'more'} pixels", default=few):
+            return _by_rows(op, x, weight, biases)
+    return None
+
+
+def _by_rows(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
+    """Each row of the kernel gets output channels of its own, and their shifted results are added.
+
+    On few pixels TensorRT leaves most of the GPU idle while each block works through one long sum.
+    """
+    (outputs, inputs, height, width), rows = weight.shape, op.slide(x.tensor, weight.shape[2:])[0]
+    kernel = weight.permute(2, 0, 1, 3).reshape(height * outputs, inputs, 1, width)
+    parts = emit(replace(op, stride=(1, op.stride[1])), x, kernel)
+    terms = [narrow(narrow(parts, 1, row * outputs, outputs), 2, row, rows, op.stride[0]) for row in range(height)]
+    return sum([*terms[1:], *(along(bias, 1, 4) for bias in biases)], terms[0])
+
+
+def _cells(x: Value, height: Size, width: Size) -> Value:
+    """[n, c, h, w] as [n, c, h / height, height, w / width, width]. What is left over is dropped."""
+    n, channels, rows, columns = *x.shape[:2], x.shape[2] // height, x.shape[3] // width
+    whole = narrow(narrow(x, 2, 0, rows * height), 3, 0, columns * width)
+    return whole.reshape(n, channels, rows, height, columns, width)
+
+
+def _as_matmul(x: Value, weight: Value, biases: list[Value]) -> Value:
+    """Windows that do not overlap are the rows of a matrix, as in a patch embedding."""
+    cells, matrix = _cells(x, *weight.shape[2:]), weight.reshape(weight.shape[0], -1)
+    n, _, rows, _, columns, _ = cells.shape
+    if (rows, columns) == (1, 1):
+        return sum(biases, product(cells.reshape(n, matrix.shape[1]), matrix, transpose_b=True))
+    patches = cells.permute(0, 2, 4, 1, 3, 5).reshape(n, rows * columns, matrix.shape[1])
+    return sum(biases, product(patches, matrix, transpose_b=True)).transpose(1, 2)
+
+
+def _folded(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
+    """Stride 2 on few channels as stride 1 on 2x2 cells, whose 16 channels suit the tensor cores."""
+
+    def fold(image: Value) -> Value:
+        cells = _cells(image, 2, 2).permute(0, 1, 3, 5, 2, 4)
+        return cells.reshape(cells.shape[0], 4 * _THIN, *cells.shape[4:])
+
+    def margins(shape: Shape, before: Sequence[int]) -> dict[int, tuple[Size, Size]]:
+        return {1: (0, _THIN - shape[1])} | {a: (low, (shape[a] + low) % 2) for a, low in enumerate(before, 2)}
+
+    assert weight.data is not None
+    rows, columns = op.slide(x.tensor, weight.shape[2:])
+    around = margins(weight.shape, [edge % 2 for edge in op.before])
+    kernel = fold(Value(torch.nn.functional.pad(weight.data, [int(n) for axis in (3, 2, 1) for n in around[axis]])))
+    before = tuple((edge + 1) // 2 for edge in op.before)
+    after = tuple(int(size) - 1 - low for size, low in zip(kernel.shape[2:], before, strict=True))
+    result = emit(
+        layers.Conv((1, 1), before, after, (1, 1), 1), fold(pad(x, margins(x.shape, (0, 0)))), kernel, *biases
+    )
+    return narrow(narrow(result, 2, 0, rows), 3, 0, columns)
+
+
+def _by_phase(kernel: torch.Tensor, steps: tuple[int, ...], gaps: tuple[int, ...], groups: int) -> torch.Tensor:
+    """A transposed convolution's kernel as a plain one's, with output channels for each phase of the stride."""
+    taps = [-(-((size - 1) * gap + 1) // step) for size, step, gap in zip(kernel.shape[2:], steps, gaps, strict=True)]
+    spread = kernel.new_zeros(*kernel.shape[:2], *(count * step for count, step in zip(taps, steps, strict=True)))
+    places = [slice(0, (size - 1) * gap + 1, gap) for size, gap in zip(kernel.shape[2:], gaps, strict=True)]
+    spread[(slice(None), slice(None), *places)] = kernel
+    split = spread.reshape(groups, -1, kernel.shape[1], *(n for pair in zip(taps, steps, strict=True) for n in pair))
+    tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
+    return split.flip(*tap_axes).permute(0, 2, *phase_axes, 1, *tap_axes).reshape(-1, split.shape[1], *taps)
+
+
+def _rearranged(weight: Value, arrange: Callable[[torch.Tensor], torch.Tensor]) -> Value:
+    """`arrange(weight)`, where `arrange` only moves elements and adds zeros."""
+    if weight.data is not None:
+        return Value(arrange(weight.data))
+    places = torch.arange(1, int(weight.numel) + 1, device="cpu").reshape([int(size) for size in weight.shape])
+    return gather(pad(weight.reshape(-1), {0: (1, 0)}), 0, Value(arrange(places)))
+
+
+@converts(aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+def conv_transpose(
+    x: Value, weight: Value, bias: Value | None, stride: Sizes, padding: Sizes, output_padding: Sizes,
+    groups: int, dilation: Sizes, *, out: Var,
+) -> Value:  # fmt: skip
+    """A plain convolution whose channels are then interleaved, for the same arithmetic.
+
+    TensorRT's own layer will not do: in TensorRT-RTX 1.4 it gives wrong numbers, and no error, in 3-D
+    with a stride or groups and in 2-D between casts.
+    """
+    steps, gaps, crops = (_geometry(weight, *given) for given in ((stride, 1), (dilation, 1), (padding, 0)))
+    wanted = (1,) * (weight.rank == 3) + out.shape[2 - weight.rank :]
+    x, weight = _as_planar(x, weight)
+    kernel = _rearranged(weight, lambda data: _by_phase(data, steps, gaps, int(groups)))
+    count, channels = len(steps), weight.shape[1] * groups
+    margins = tuple(int(size) - 1 for size in kernel.shape[2:])
+    phases = _convolved(layers.Conv((1,) * count, margins, margins, (1,) * count, int(groups)), x, kernel, [])
+    order = (axis for index in range(2, 2 + count) for axis in (index + count, index))
+    lengths = [size * step for size, step in zip(phases.shape[2:], steps, strict=True)]
+    full = phases.reshape(x.shape[0], channels, *steps, *phases.shape[2:]).permute(0, 1, *order)
+    # Output padding may reach past the full result, where there is only the bias.
+    ends = {
+        a: (-crop, size + crop - length)
+        for a, (crop, size, length) in enumerate(zip(crops, wanted, lengths, strict=True), 2)
+    }
+    result = pad(full.reshape(x.shape[0], channels, *lengths), ends)
+    return (result if bias is None else result + along(bias, 1, result.rank)).reshape(*out.shape)
+
+
+@converts(aten.convolution.default, aten._convolution.default)
+def convolution(
+    x: Value, weight: Value, bias: Value | None, stride: Sizes, padding: Sizes, dilation: Sizes,
+    transposed: bool, output_padding: Sizes, groups: int, *, out: Var,
+) -> Value:  # fmt: skip
+    if transposed:
+        return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation, out=out)
+    return conv(x, weight, bias, stride, padding, dilation, groups, out=out)

@@ -1,0 +1,1 @@
+"""The faults of TensorRT that Stretto works around."""
