@@ -19,7 +19,7 @@ from stretto import StrettoError, StrettoWarning
 from stretto.archive import format as saved_file
 from stretto.archive.rebuild import start
 from stretto.program.stand_in import Record, Row, StandIn, find_class
-from stretto.program.steps import Outline
+from stretto.targets.tensorrt.step import Outline
 from tests.archive.editing import members_of, reworded, zipped
 from tests.archive.models import Everything, Pair, Result, call, flat
 from tests.harness import GPU, Fn, assert_same

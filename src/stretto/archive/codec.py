@@ -30,7 +30,17 @@ from stretto.targets.tensorrt.layers import Constant
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-_MODULES = ("graph.aten", "graph.sizes", "program.steps", "program.report", "program.signature", "program.tree")
+_MODULES = (
+    "graph.aten",
+    "graph.sizes",
+    "program.steps",
+    "program.report",
+    "program.signature",
+    "program.tree",
+    "targets.interface",
+    "targets.pytorch.step",
+    "targets.tensorrt.step",
+)
 _CONTROL = {op.name(): op for op in vars(aten).values() if isinstance(op, compat.HigherOrderOperator)}
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
 

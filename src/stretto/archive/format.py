@@ -22,7 +22,8 @@ from stretto.archive.atomic import replacing
 from stretto.archive.codec import Bytes, Encoded, decode, encode
 from stretto.archive.walk import instances, rewritten
 from stretto.errors import StrettoError, summarize
-from stretto.program.steps import EngineStep, Program
+from stretto.program.steps import Program
+from stretto.targets.tensorrt.step import EngineStep
 
 File = str | os.PathLike[str] | BinaryIO
 

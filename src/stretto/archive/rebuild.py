@@ -12,9 +12,10 @@ from stretto.archive.format import Saved, refusing
 from stretto.archive.walk import instances, rewritten
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.program.report import EngineReport
-from stretto.program.steps import EngineStep, Program
+from stretto.program.steps import Program
 from stretto.runtime.store import Store, plan_for
 from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt.step import EngineStep
 
 Started = TypeVar("Started")
 

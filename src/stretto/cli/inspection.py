@@ -21,7 +21,10 @@ from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, leaves
 from stretto.program.ports import output_names
 from stretto.program.report import EngineReport
-from stretto.program.steps import EngineStep, Program, Slot, TorchStep, Variant
+from stretto.program.steps import Program, Variant
+from stretto.targets.interface import Slot
+from stretto.targets.pytorch.step import TorchStep
+from stretto.targets.tensorrt.step import EngineStep
 from stretto.verification import samples
 
 SLOWEST_SHOWN = 15

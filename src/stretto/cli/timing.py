@@ -19,11 +19,11 @@ from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Point, evaluate_shape
 from stretto.program.ports import as_call
-from stretto.program.steps import EngineStep
 from stretto.runtime.calls import copied
 from stretto.runtime.executor import EngineCall, Executor
 from stretto.targets.tensorrt.execution import ALIGNMENT, Context, LoadedPlan
 from stretto.targets.tensorrt.profile import layer_times
+from stretto.targets.tensorrt.step import EngineStep
 from stretto.verification import samples
 from stretto.verification.source import runnable
 

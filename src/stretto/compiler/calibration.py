@@ -10,12 +10,13 @@ import torch
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Point
-from stretto.program.steps import EngineStep, Program
+from stretto.program.steps import Program
 from stretto.runtime.calls import copied
 from stretto.runtime.executor import EngineCall, Executor
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer
+from stretto.targets.tensorrt.step import EngineStep
 
 MIN_WIDTH = 128
 """A narrower product spends more on converting its input than it saves."""

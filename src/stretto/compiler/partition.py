@@ -18,10 +18,13 @@ from stretto.compiler.lowering import Lowered
 from stretto.graph import sizes
 from stretto.graph.aten import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
 from stretto.graph.sizes import Condition, Expr
-from stretto.program.steps import ControlStep, EngineStep, Slot, Step, TorchStep, Variant
+from stretto.program.steps import ControlStep, Variant
 from stretto.program.tree import Tree
+from stretto.targets.interface import Slot, Step
+from stretto.targets.pytorch.step import TorchStep
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, needed_layers
+from stretto.targets.tensorrt.step import EngineStep
 
 aten = torch.ops.aten
 _COPYING = dict.fromkeys((aten.view.default, aten._unsafe_view.default), aten.reshape.default)

@@ -13,13 +13,13 @@ import torch
 from stretto.errors import BuildError, StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Point
-from stretto.program.steps import EngineStep
 from stretto.runtime.engine import Engine
 from stretto.runtime.lane import Lane
 from stretto.runtime.store import Store, plan_key
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.layers.dtypes import HALVES
 from stretto.targets.tensorrt.layers.graph import Graph, Tensor
+from stretto.targets.tensorrt.step import EngineStep
 
 SUSPECT = {False: 1e-3, True: 5e-2}
 """The relative error that calls for a second opinion, by whether the engine rounds to 10 bits or fewer."""

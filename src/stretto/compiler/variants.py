@@ -22,11 +22,12 @@ from stretto.graph.passes.data_dependent import index_by_tensor, postpone_select
 from stretto.graph.passes.schedule import fuse, optimize
 from stretto.graph.rewrites import choosing
 from stretto.program.report import EngineReport, Fallback
-from stretto.program.steps import EngineStep, Variant
+from stretto.program.steps import Variant
 from stretto.program.tree import LEAF
 from stretto.runtime.store import Store, plan_for
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Graph
+from stretto.targets.tensorrt.step import EngineStep
 
 MAX_ATTEMPTS = 12
 """After this many, the fault is more likely the installation's."""

@@ -6,9 +6,11 @@ from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.program.ports import dims, input_ports, output_names, ranges
 from stretto.program.signature import dtype_name
-from stretto.program.steps import EngineStep, Program, Slot
+from stretto.program.steps import Program
+from stretto.targets.interface import Slot
 from stretto.targets.tensorrt.build.network import input_name, output_name
 from stretto.targets.tensorrt.layers.graph import Tensor
+from stretto.targets.tensorrt.step import EngineStep
 
 
 def obstacle(program: Program) -> str | None:

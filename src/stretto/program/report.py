@@ -9,6 +9,8 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from stretto.targets.tensorrt.step import Unpadded
+
 
 @dataclass(frozen=True)
 class EngineReport:
@@ -28,6 +30,14 @@ class Fallback:
     """The line of the model, as `file:line: code`."""
 
 
+@dataclass(frozen=True)
+class BucketReport:
+    engine: int
+    """The place in `Report.engines` of the engine that it stands in for."""
+    sizes: str
+    """The sizes that it takes, as in `batch=1..4, length=8..64`. It pads them to the largest."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     engines: list[EngineReport]
@@ -37,6 +47,8 @@ class Report:
     tensorrt: str
     notes: tuple[str, ...] = ()
     """What calibration and tuning decided."""
+    buckets: tuple[BucketReport, ...] = ()
+    unpadded: tuple[Unpadded, ...] = ()
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         counts = [(len(self.engines), "engine"), (len(self.fallbacks), "fallback")]
@@ -58,6 +70,11 @@ class Report:
                     for i, e in enumerate(self.engines)
                 ],
             )
+        if self.buckets:
+            yield _table(["Bucket of engine", "Sizes"], [[bucket.engine, bucket.sizes] for bucket in self.buckets])
+        if self.unpadded:
+            rows: list[list[object]] = [[u.symbol, u.layer, u.reason, u.source] for u in self.unpadded]
+            yield _table(["Not padded", "Layer", "Reason", "Source"], rows)
         if self.fallbacks:
             yield _table(["Left to PyTorch", "Reason", "Source"], [[f.op, f.reason, f.source] for f in self.fallbacks])
         yield from map(Text, self.notes)

@@ -1,61 +1,18 @@
 """A compiled model as data: engines and PyTorch calls that pass tensors through numbered slots."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
+from stretto.graph.aten import leaves
 from stretto.graph.sizes import Condition
 from stretto.program.report import Report
 from stretto.program.signature import Signature
 from stretto.program.tree import Tree
-from stretto.targets.tensorrt.layers import PRODUCTS
-from stretto.targets.tensorrt.layers.graph import Graph
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A use of a slot's tensor, as `dtype`. The first slots hold the call's leaves."""
-
-    index: int
-    dtype: torch.dtype
-    copy: bool = False
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What running an engine needs to know of its layers."""
-
-    products: int
-    has_control_flow: bool
-
-
-@dataclass(frozen=True, eq=False)
-class EngineStep:
-    graph: Graph
-    plan: bytes
-    inputs: tuple[int | None, ...]
-    """A slot for each input. None marks an empty tensor that is there only for its shape."""
-    outputs: tuple[int, ...]
-    left_out: Outline | None = None
-    """Stands for the graph's layers in a model that was saved without them."""
-
-    @cached_property
-    def outline(self) -> Outline:
-        products = sum(isinstance(layer.op, PRODUCTS) for layer in self.graph.layers)
-        return self.left_out or Outline(products, self.graph.has_control_flow)
-
-
-@dataclass(frozen=True, eq=False)
-class TorchStep:
-    op: Any
-    args: tuple[Any, ...]
-    """As in the op's schema, with slots for tensors and expressions for sizes."""
-    outputs: tuple[int | None, ...]
-    measures: tuple[Any, ...]
-    """Where the data decides a result's shape or a result is a number: that shape or number."""
+from stretto.targets.interface import Slot, Step
+from stretto.targets.tensorrt.step import EngineStep
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +27,11 @@ class ControlStep:
     blocks: tuple["Variant", ...]
     """Those for true and for false, or the test and a step, whose results replace the first inputs."""
 
+    def __str__(self) -> str:
+        return self.kind
 
-Step = EngineStep | TorchStep | ControlStep
+    def reads(self) -> Iterable[int]:
+        return (leaf.index for leaf in leaves(self.args) if isinstance(leaf, Slot))
 
 
 @dataclass(frozen=True, eq=False)

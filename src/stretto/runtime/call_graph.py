@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from stretto import compat
-from stretto.program.steps import EngineStep, TorchStep, Variant
+from stretto.program.steps import Variant
 from stretto.program.tree import Tree
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.lane import Lane
+from stretto.targets.pytorch.step import TorchStep
+from stretto.targets.tensorrt.step import EngineStep
 
 MAX_SHORTCUTS = 8
 PATIENCE = 3

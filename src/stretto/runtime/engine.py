@@ -8,12 +8,12 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.graph.sizes import Point, evaluate_shape
-from stretto.program.steps import EngineStep
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.lane import Lane, Recurring
 from stretto.runtime.store import Store, load_plan
 from stretto.targets.tensorrt.execution import ALIGNMENT, Context
 from stretto.targets.tensorrt.layers.graph import Tensor
+from stretto.targets.tensorrt.step import EngineStep
 
 MAX_REPLAYS = 16
 """How many shapes keep a CUDA graph, with its context and buffers."""

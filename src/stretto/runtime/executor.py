@@ -10,11 +10,14 @@ from stretto.graph import sizes
 from stretto.graph.aten import leaves as flat
 from stretto.graph.aten import map_leaves, run_op
 from stretto.graph.sizes import Expr, Point, Symbol
-from stretto.program.steps import ControlStep, EngineStep, Slot, TorchStep, Variant
+from stretto.program.steps import ControlStep, Variant
 from stretto.runtime.aliasing import refuse_overlaps
+from stretto.targets.interface import Slot
+from stretto.targets.pytorch.step import TorchStep
 from stretto.targets.tensorrt import reference
 from stretto.targets.tensorrt.build.rows import by_rows
 from stretto.targets.tensorrt.layers.graph import Tensor
+from stretto.targets.tensorrt.step import EngineStep
 
 EngineCall = Callable[[Sequence[torch.Tensor], Point, object], list[torch.Tensor]]
 _CPU = torch.device("cpu")

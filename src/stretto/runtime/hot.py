@@ -11,9 +11,10 @@ import torch
 
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph.sizes import Point
-from stretto.program.steps import EngineStep, Variant
+from stretto.program.steps import Variant
 from stretto.runtime.executor import Executor
 from stretto.runtime.store import Store, plan_for
+from stretto.targets.tensorrt.step import EngineStep
 
 HOT_CALLS = 2000
 MAX_HOT = 4

@@ -15,13 +15,14 @@ from stretto import compat
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph import sizes
 from stretto.program.objects import with_effects
-from stretto.program.steps import EngineStep, Program, Variant
+from stretto.program.steps import Program, Variant
 from stretto.runtime.call_graph import MAX_SHORTCUTS, PATIENCE, CallGraph, fingerprint, recordable
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import EngineCall, Executor, reference_engine
 from stretto.runtime.hot import HotSizes
 from stretto.runtime.lane import Lane, Recurring
 from stretto.runtime.store import Store
+from stretto.targets.tensorrt.step import EngineStep
 
 MAX_BINDINGS = 4096
 

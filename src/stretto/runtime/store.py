@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from stretto.program.steps import EngineStep
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.build.subgraphs import subgraphs
 from stretto.targets.tensorrt.execution import Context, LoadedPlan
 from stretto.targets.tensorrt.layers.graph import Graph
+from stretto.targets.tensorrt.step import EngineStep
 
 MAX_HELPERS, CORES_EACH, GPU_BYTES_EACH = 4, 4, 2 << 30
 """How many processes may compile kernels beside a build, and what the machine must have for each."""

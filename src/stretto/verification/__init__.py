@@ -22,10 +22,10 @@ from stretto.graph import sizes
 from stretto.graph.passes.schedule import optimize
 from stretto.program.ports import as_call
 from stretto.program.signature import dtype_name
-from stretto.program.steps import EngineStep
 from stretto.program.tree import Tree
 from stretto.runtime.calls import copied, read_calls
 from stretto.runtime.runner import from_numpy
+from stretto.targets.tensorrt.step import EngineStep
 from stretto.verification import probe, samples
 from stretto.verification.compare import default_tolerance, difference
 from stretto.verification.locate import explain, first_divergence

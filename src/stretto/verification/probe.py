@@ -12,12 +12,14 @@ from stretto.errors import BuildError
 from stretto.graph import sizes
 from stretto.graph.aten import COND, WHILE_LOOP, AtenGraph, Var, map_leaves, run_op
 from stretto.graph.sizes import Expr, Point, Symbol
-from stretto.program.steps import ControlStep, EngineStep, Program, TorchStep, Variant
+from stretto.program.steps import ControlStep, Program, Variant
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import EngineCall, Executor, reference_engine
 from stretto.runtime.lane import Lane
 from stretto.runtime.store import plan_for
+from stretto.targets.pytorch.step import TorchStep
 from stretto.targets.tensorrt.layers.graph import Graph, Tensor
+from stretto.targets.tensorrt.step import EngineStep
 
 Seen = defaultdict[Any, list[torch.Tensor]]
 """Tensors by the name of the node whose layers made them, or by the op if PyTorch ran it."""

@@ -10,7 +10,8 @@ from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Var
 from stretto.integrations import plan
 from stretto.program.ports import Port, output_names
-from stretto.program.steps import Program, Slot
+from stretto.program.steps import Program
+from stretto.targets.interface import Slot
 
 _NUMBERS: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _VARIES = sizes.Symbol("varies", 0, 2**31 - 1, 1)

@@ -7,10 +7,12 @@ a mistake of the caller raises `MalformedLayer`. `stretto.targets.tensorrt.refer
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from stretto import weights
 from stretto.errors import Unsupported
 from stretto.graph.sizes import Expr, Shape, Size, bounds, known
 from stretto.targets.tensorrt.layers.dtypes import BOOLS, FLOATS, INTEGERS, NUMBERS, DType
@@ -65,6 +67,11 @@ class Constant(Op):
 
     def infer(self) -> Tensor:
         return Tensor(self.dtype, self.shape)
+
+    @cached_property
+    def digest(self) -> str:
+        """Its key in the table of weights."""
+        return weights.digest(self.data)
 
     def own(self) -> None:
         """Hold a copy of the elements from now on, since their owner may change them."""
