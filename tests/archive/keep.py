@@ -4,20 +4,21 @@ python -m tests.archive.keep names    pin the classes and fields that have been 
 python -m tests.archive.keep file     keep a file from this format and TensorRT, made with no GPU
 """
 
-import dataclasses
 import enum
 import io
 import json
+import re
 import sys
 import zipfile
 from pathlib import Path
 
 import torch
 
-from stretto.archive.codec import kinds
 from stretto.archive.container import FORMAT
+from stretto.archive.tags import kinds
+from stretto.compiler.recipe import TRACE_KINDS
 from stretto.graph.sizes import FUNCTIONS
-from tests.archive.editing import members_of, zipped
+from tests.archive.editing import edited, members_of, zipped
 from tests.archive.models import compile_everything
 
 KEPT = Path(__file__).parent / "kept"
@@ -25,13 +26,11 @@ NAMES = KEPT / f"format{FORMAT}.json"
 
 
 def names():
-    """What a program may hold. The ATen graph's classes are left out: only one version reads a trace."""
+    """The fields of each tag, or its values if it is an enum."""
     found = {"size functions": sorted(FUNCTIONS)}
-    for name, cls in kinds().items():
-        if issubclass(cls, enum.Enum):
-            found[name] = [member.value for member in cls]
-        elif not cls.__module__.startswith("stretto.graph.aten"):
-            found[name] = [field.name for field in dataclasses.fields(cls) if field.init]
+    for kind in kinds(TRACE_KINDS):
+        is_enum = issubclass(kind.cls, enum.Enum)
+        found[kind.tag] = [member.value for member in kind.cls] if is_enum else list(kind.attributes)
     return found
 
 
@@ -47,16 +46,17 @@ def pin_names():
 
 def keep_file():
     assert not torch.cuda.is_available(), "Hide the GPU with CUDA_VISIBLE_DEVICES=''."
-    fast = compile_everything(cache=False)
+    fast = compile_everything(cache=False, buckets=True, specialize=[{"n": 3}])
+    assert fast.report.buckets
     release = ".".join(fast.report.tensorrt.split()[-1].split(".")[:2])
     path = KEPT / f"format{FORMAT}-rtx{release}.stretto"
     assert not path.exists(), f"{path} is kept for good."
-    # Source lines name this checkout's folder.
-    fallbacks = fast.report.fallbacks
-    fallbacks[:] = [dataclasses.replace(f, source=f.source[f.source.rfind("tests/archive") :]) for f in fallbacks]
-    fast._recipe = None
     fast.save(file := io.BytesIO())
-    path.write_bytes(zipped(members_of(file.getvalue()), zipfile.ZIP_DEFLATED))  # Small plans are mostly padding.
+    # Source lines name this checkout's folder.
+    texts = {name: text for name, text in members_of(file.getvalue()).items() if name in ("program.json", "trace.json")}
+    relative = {name: re.sub(rb'"/[^"]*/(?=tests/archive/)', b'"', text) for name, text in texts.items()}
+    members = members_of(edited(file.getvalue(), relative))
+    path.write_bytes(zipped(members, zipfile.ZIP_DEFLATED))  # Small plans are mostly padding.
 
 
 if __name__ == "__main__":

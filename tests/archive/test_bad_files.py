@@ -45,15 +45,17 @@ def test_changed_and_missing_members(content):
     for name in members.keys() - {"manifest.json"}:
         assert f"{name} fails its checksum" in refusal(zipped(members | {name: members[name][:-1] + b"\xfe"}))
         assert "damaged" in refusal(zipped({other: data for other, data in members.items() if other != name}))
-    for name in ("program.json", "program/0.plan", "program/0.safetensors"):
+    for name in ("program.json", "engines/0.bin", "weights/0.bin"):
         assert "damaged" in refusal(edited(content, {name: None}))
     for text in (b"", b"[]", b"[1]", b"[" * 100_000, b'[{"$": "ref", "to": 0}]'):
         assert "damaged" in refusal(edited(content, {"program.json": text}))
     assert "damaged" in refusal(zipped(members | {"extra.json": "{}"}))
+    for parts in (None, {}, {"program": {"weights": [], "engines": []}}, {"program": {"weights": [99], "engines": 1}}):
+        assert "damaged" in refusal(edited(content, parts=parts))
 
 
 def test_files_from_a_later_version(content):
-    assert "format 2, from Stretto 9.0" in refusal(edited(content, {"new thing": b""}, format=2, stretto="9.0"))
+    assert "format 3, from Stretto 9.0" in refusal(edited(content, {"new thing": b""}, format=3, stretto="9.0"))
     assert "Upgrade Stretto" in refusal(reworded(content, '"MatMul"', '"Teleport"'))
     assert "Upgrade Stretto" in refusal(reworded(content, '"MatMul",', '"MatMul","conjugate":true,'))
 
@@ -81,9 +83,9 @@ def test_member_paths_that_escape(content, name):
 
 
 def test_limits(content, tmp_path, monkeypatch):
-    inflating = zipped(members_of(content) | {"program/9.plan": bytes(64 << 20)}, zipfile.ZIP_DEFLATED)
+    inflating = zipped(members_of(content) | {"engines/9.bin": bytes(64 << 20)}, zipfile.ZIP_DEFLATED)
     assert "past the limit" in refusal(inflating)
-    assert "past the limit" in refusal(zipped(members_of(content) | {f"{i}.json": b"" for i in range(20_000)}))
+    assert "past the limit" in refusal(zipped(members_of(content) | {f"{i}.json": b"" for i in range(100_000)}))
     fast, huge = stretto.load(io.BytesIO(content)), tmp_path / "huge"
     with monkeypatch.context() as patch:
         patch.setattr(container, "MAX_BYTES", len(content) - 1)

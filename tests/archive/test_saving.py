@@ -55,7 +55,7 @@ def test_shapes_fallbacks_and_the_signature_survive(saved):
 def test_saving_what_was_loaded_gives_the_same_bytes(saved, content):
     stretto.load(saved).save(saved)
     assert saved.read_bytes() == content
-    assert {name.rpartition(".")[2] for name in members_of(content)} == {"json", "safetensors", "plan"}
+    assert {name.rpartition(".")[2] for name in members_of(content)} == {"json", "bin"}
 
 
 def test_a_new_process_needs_neither_the_source_nor_the_compiler(saved, tmp_path):
@@ -65,7 +65,8 @@ import pickle, sys, torch, stretto
 fast = stretto.load("model.stretto")
 result = fast(*torch.load("call.pt"))
 fast.save("again.stretto")
-banned = ("tests", *(f"stretto.{name}" for name in "api compiler frontends passes converters builder".split()))
+banned = ("tests", "stretto.api", "stretto.compiler", "stretto.frontends", "stretto.graph.passes")
+banned += ("stretto.targets.tensorrt.converters", "stretto.targets.tensorrt.builder")
 assert not [name for name in sys.modules if name.startswith(banned)]
 pickle.dump(result, open("result.pickle", "wb"))
 """
@@ -270,15 +271,8 @@ def test_a_file_without_layers_takes_both_branches():
         assert_same(fast(x.neg_(), weight), either_way(x, weight), 4e-3)
 
 
-def test_weights_in_several_shards_come_back(saved, monkeypatch):
-    monkeypatch.setattr(saved_file, "SHARD_BYTES", 16)
-    stretto.load(saved).save(saved)
-    assert "program/2.safetensors" in members_of(saved.read_bytes())
-    assert_follows(stretto.load(saved), Everything())
-
-
 def test_a_file_that_was_unpacked_and_zipped_again_loads(content):
-    members = {"program/": b""} | dict(sorted(members_of(content).items()))
+    members = {"weights/": b""} | dict(sorted(members_of(content).items()))
     assert_follows(stretto.load(io.BytesIO(zipped(members, zipfile.ZIP_DEFLATED))), Everything())
 
 

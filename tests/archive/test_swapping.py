@@ -116,8 +116,9 @@ def test_a_loaded_model_takes_new_weights_and_saves_them(fast):
     loaded.swap_weights(tuned := Tied())
     loaded.save(again := io.BytesIO())
     assert_like(stretto.load(again), tuned)
-    with pytest.raises(StrettoError, match="another version"):
-        stretto.load(io.BytesIO(edited(file.getvalue(), stretto="0.0.1"))).swap_weights(tuned)
+    from_another_version = stretto.load(io.BytesIO(edited(file.getvalue(), stretto="0.0.1")))
+    from_another_version.swap_weights(tuned)
+    assert_like(from_another_version, tuned)
 
 
 def test_calls_during_a_swap_use_the_old_weights_or_the_new_and_afterwards_the_new(fast, original):

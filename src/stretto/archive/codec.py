@@ -1,17 +1,15 @@
 """Turns Stretto's dataclasses into JSON and back, with bulk data set aside.
 
-An array in the JSON is a tuple, and an object is tagged by its "$". A dataclass is tagged with its
-class's name and is one row of the document, which later rows refer to as {"$": "ref", "to": row}.
+An array in the JSON is a tuple, and an object is tagged by its "$". A dataclass has its tag
+from `tags` and is one row of the document, which later rows refer to as {"$": "ref", "to": row}.
 The last row is the whole. Every name is looked up in a table, or among what is already loaded.
 """
 
 import dataclasses
 import enum
-import importlib
 import json
 import math
-import pkgutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -20,43 +18,21 @@ import torch
 
 from stretto import compat
 from stretto.archive.ops import find_op
+from stretto.archive.tags import kinds
 from stretto.errors import StrettoError
 from stretto.graph import aten
 from stretto.graph.sizes import FUNCTIONS, Call
 from stretto.program.stand_in import StandIn, find_class
+from stretto.program.steps import Variant
 from stretto.program.tree import Tree
-from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers import Constant
+from stretto.targets.tensorrt.step import Bucket, EngineStep
+from stretto.weights import Blob, Bytes
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-
-_MODULES = (
-    "graph.aten",
-    "graph.sizes",
-    "program.steps",
-    "program.report",
-    "program.signature",
-    "program.tree",
-    "targets.interface",
-    "targets.pytorch.step",
-    "targets.tensorrt.step",
-)
+_MAPPED = (Constant, EngineStep, Bucket, Variant)
+"""The bulk data of these is only ever read, so it stays where the file is mapped. Any other is copied out."""
 _CONTROL = {op.name(): op for op in vars(aten).values() if isinstance(op, compat.HigherOrderOperator)}
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
-
-
-@cache
-def kinds() -> dict[str, type]:
-    """The classes that a file may hold, by name. Their names and fields are the file format."""
-    home = "targets.tensorrt.layers"
-    names = [*_MODULES, home, *(f"{home}.{module.name}" for module in pkgutil.iter_modules(layers.__path__))]
-    found: dict[str, type] = {}
-    for module in (importlib.import_module(f"stretto.{name}") for name in names):
-        for name, cls in vars(module).items():
-            own = isinstance(cls, type) and cls.__module__ == module.__name__
-            if own and (dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum)):
-                assert found.setdefault(name, cls) is cls, f"two classes are called {name}"
-    return found
 
 
 @cache
@@ -68,17 +44,17 @@ def _torch_constants() -> dict[str, Any]:
 class Encoded:
     text: bytes
     arrays: list[Bytes]
-    plans: list[bytes]
+    plans: list[Blob]
+    """Plans, kernels and any other `bytes`."""
 
 
 class _Encoder:
-    def __init__(self, more: Iterable[type]) -> None:
-        self.kinds = {*kinds().values(), *more}
+    def __init__(self, more: Sequence[type]) -> None:
+        self.kinds = {kind.cls: kind for kind in kinds(more)}
         self.arrays: list[Bytes] = []
-        self.plans: list[bytes] = []
+        self.plans: list[Blob] = []
         self.rows: list[dict[str, Any]] = []
         self.numbers: dict[int, int] = {}
-        self.places: dict[tuple[int, int], int] = {}
 
     def __call__(self, value: Any) -> Any:
         cls = type(value)
@@ -86,22 +62,19 @@ class _Encoder:
             return value
         if cls is tuple:
             return [self(item) for item in value]
-        if cls not in self.kinds:
+        if not (kind := self.kinds.get(cls)):
             return self._foreign(value)
         if isinstance(value, enum.Enum):
-            return {"$": cls.__name__, "value": value.value}
+            return {"$": kind.tag, "value": value.value}
         if id(value) not in self.numbers:
-            fields = {f.name: self(getattr(value, f.name)) for f in dataclasses.fields(value) if f.init}
+            fields = {name: self(getattr(value, attribute)) for name, attribute in kind.attributes.items()}
             self.numbers[id(value)] = len(self.rows)
-            self.rows.append({"$": cls.__name__, **fields})
+            self.rows.append({"$": kind.tag, **fields})
         return {"$": "ref", "to": self.numbers[id(value)]}
 
     def _array(self, array: Bytes) -> int:
-        """Engines for several paths through a model may share a weight's memory."""
-        index = self.places.setdefault((array.ctypes.data, array.size), len(self.arrays))
-        if index == len(self.arrays):
-            self.arrays.append(array)
-        return index
+        self.arrays.append(array)
+        return len(self.arrays) - 1
 
     def _foreign(self, value: Any) -> dict[str, Any]:
         match value:
@@ -119,17 +92,14 @@ class _Encoder:
                 return {"$": "set", "items": [self(item) for item in sorted(value, key=repr)]}
             case dict():
                 return {"$": "dict", "items": [[self(key), self(item)] for key, item in value.items()]}
-            case bytes():
+            case bytes() | memoryview():
                 self.plans.append(value)
                 return {"$": "plan", "index": len(self.plans) - 1}
             case np.ndarray() if value.dtype == np.uint8 and value.ndim == 1:
                 return {"$": "bytes", "index": self._array(np.ascontiguousarray(value))}
             case torch.Tensor() if not value.is_quantized:
-                dense = value.detach().to_dense().resolve_conj().resolve_neg()
-                flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
-                flat.view(dense.shape).copy_(dense)
                 form = {"dtype": self(value.dtype), "layout": self(value.layout), "shape": list(value.shape)}
-                return {"$": "tensor", "index": self._array(flat.view(torch.uint8).numpy()), **form}
+                return {"$": "tensor", "index": self._array(_bytes_of(value)), **form}
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return {"$": "torch", "name": str(value)}
             case torch.device():
@@ -149,9 +119,15 @@ class _Encoder:
         )
 
 
+def _bytes_of(tensor: torch.Tensor) -> Bytes:
+    """Its elements in row-major order. They are copied only if they do not lie so in host memory."""
+    dense = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+
+
 class _Decoder:
-    def __init__(self, encoded: Encoded, allowed: Collection[str], more: Iterable[type]) -> None:
-        self.kinds = kinds() | {cls.__name__: cls for cls in more}
+    def __init__(self, encoded: Encoded, allowed: Collection[str], more: Sequence[type]) -> None:
+        self.encoded, self.kinds = encoded, {kind.tag: kind for kind in kinds(more)}
         self.rows: list[Any] = []
         self.readers: dict[str, Callable[..., Any]] = {
             "ref": lambda to: self.rows[to],
@@ -161,9 +137,6 @@ class _Decoder:
             "list": lambda items: list(items),
             "set": lambda items: frozenset(items),
             "dict": lambda items: dict(items),
-            "plan": lambda index: encoded.plans[index],
-            "bytes": lambda index: encoded.arrays[index],
-            "tensor": lambda index, **form: _tensor(encoded.arrays[index], **form),
             "torch": lambda name: _torch_constants()[name],
             "device": lambda name: torch.device(name),
             "op": lambda name: find_op(name, allowed),
@@ -171,26 +144,35 @@ class _Decoder:
             "class": StandIn,
         }
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Any, mapped: bool = False) -> Any:
         if type(value) is list:
-            return tuple(map(self, value))
+            return tuple(self(item, mapped) for item in value)
         if type(value) is not dict:
             return value
         tag = value.pop("$")
-        fields = {name: self(item) for name, item in value.items()}
+        kind = self.kinds.get(tag)
+        mapped = kind.cls in _MAPPED if kind else mapped
+        fields = {name: self(item, mapped) for name, item in value.items()}
+        if tag in ("plan", "bytes", "tensor"):
+            return self._bulk(tag, mapped, **fields)
         if tag in self.readers:
             return self.readers[tag](**fields)
-        cls = self.kinds.get(tag)
-        if cls and issubclass(cls, enum.Enum):
-            return cls(fields["value"])
-        if cls is None or not fields.keys() <= cls.__dataclass_fields__.keys():  # type: ignore[attr-defined]
+        if kind is None or not fields.keys() <= kind.attributes.keys():
             raise StrettoError(
                 f"it holds a {tag!r:.80} with {list(fields)!r:.200}, which this version of Stretto does not know. "
                 "Upgrade Stretto, or compile the model again."
             )
-        if cls is Tree and isinstance(fields.get("cls"), StandIn):
+        fields = {kind.attributes[name]: item for name, item in fields.items()}
+        if kind.cls is Tree and isinstance(fields.get("cls"), StandIn):
             fields["cls"] = find_class(fields["cls"], fields["kind"], fields["keys"])
-        return _checked(cls(**fields))
+        return _checked(kind.cls(**fields))
+
+    def _bulk(self, tag: str, mapped: bool, index: int, **form: Any) -> Any:
+        """Equal data is stored once, so two buffers that start at zero must not both be given that memory."""
+        if tag == "plan":
+            return self.encoded.plans[index] if mapped else bytes(self.encoded.plans[index])
+        array = self.encoded.arrays[index] if mapped else self.encoded.arrays[index].copy()
+        return _tensor(array, **form) if tag == "tensor" else array
 
 
 def _tensor(data: Bytes, dtype: torch.dtype, layout: torch.layout, shape: tuple[int, ...]) -> torch.Tensor:
@@ -211,15 +193,15 @@ def _item_size(dtype: str) -> int:
     return int(_torch_constants()[f"torch.{dtype}"].itemsize)
 
 
-def encode(value: Any, more: Iterable[type] = ()) -> Encoded:
-    """`value` is a dataclass. It may be or hold those of the classes in `more`, besides those of `kinds`."""
+def encode(value: Any, more: Sequence[type] = ()) -> Encoded:
+    """`value` is a dataclass. For a trace, `more` is the compiler's `TRACE_KINDS`."""
     encoder = _Encoder(more)
     encoder(value)
     rows = ",\n".join(json.dumps(row, separators=(",", ":"), allow_nan=False) for row in encoder.rows)
     return Encoded(f"[\n{rows}\n]\n".encode(), encoder.arrays, encoder.plans)
 
 
-def decode(encoded: Encoded, allowed_ops: Collection[str] = (), more: Iterable[type] = ()) -> Any:
+def decode(encoded: Encoded, allowed_ops: Collection[str] = (), more: Sequence[type] = ()) -> Any:
     """Raises `StrettoError` with a reason that starts "it", or any error if the text is malformed."""
     decoder = _Decoder(encoded, allowed_ops, more)
     for row in json.loads(encoded.text):

@@ -6,19 +6,27 @@ import re
 import zipfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO
+from contextlib import closing
+from typing import IO, Any, BinaryIO
 
+from stretto import weights
+from stretto.archive.private_copy import PrivateCopy
 from stretto.errors import StrettoError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MAX_BYTES = 64 << 30
 MAX_JSON_BYTES = 128 << 20
-MAX_MEMBERS = 20_000
+MAX_MEMBERS = 100_000
 MAX_EXPANSION = 50
 """How many times its own size a file may unpack to."""
+CHUNK_BYTES = 1 << 20
+"""How much of a member is in memory at once while it is written or checked."""
 
-_NAME = re.compile(r"(?:[a-z]+/){0,2}[a-z0-9]+\.(?:json|safetensors|plan)")
+Member = tuple[str, weights.Bytes | weights.Blob, str]
+"""A name, the content and its digest."""
+
+_NAME = re.compile(r"(?:[a-z]+/){0,2}[a-z0-9]+\.(?:json|bin|safetensors|plan)")
 _AGAIN = "Copy it again, or compile and save the model again."
 
 
@@ -26,13 +34,18 @@ def damaged(cause: str) -> StrettoError:
     return StrettoError(f"it is damaged ({cause}). {_AGAIN}")
 
 
-def pack(file: BinaryIO, facts: dict[str, Any], members: Iterable[tuple[str, bytes]]) -> None:
+def pack(file: BinaryIO, facts: dict[str, Any], members: Iterable[Member]) -> None:
     """Members are stored as they are: weights hardly shrink, and loading must be quick."""
     checksums: dict[str, str] = {}
     with zipfile.ZipFile(file, "w") as archive:
-        for name, content in members:
-            archive.writestr(_entry(name), content)
-            checksums[name] = hashlib.sha256(content).hexdigest()
+        for name, content, checksum in members:
+            entry, view = _entry(name), memoryview(content)  # type: ignore[arg-type]
+            entry.file_size, checksums[name] = len(view), checksum
+            with archive.open(entry, "w") as member:
+                for start in range(0, len(view), CHUNK_BYTES):
+                    member.write(view[start : start + CHUNK_BYTES])
+                    weights.release(view[start : start + CHUNK_BYTES])
+            weights.release(view)  # Reading a page also maps those around it.
         archive.writestr(_entry(MANIFEST), json.dumps({"format": FORMAT, **facts, "sha256": checksums}, indent=2))
         if excess := _past_limits(archive.infolist(), MAX_BYTES):
             raise StrettoError(f"The model cannot be saved: {excess}. Pass `portable=False`, or compile it in parts.")
@@ -56,8 +69,8 @@ def _past_limits(entries: list[zipfile.ZipInfo], size: int) -> str | None:
     return None
 
 
-def unpack(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest, and the members that it lists, each checked. Nothing is written to disk."""
+def unpack(file: BinaryIO) -> tuple[dict[str, Any], dict[str, memoryview]]:
+    """The manifest, and the members that it lists, each checked. They do not depend on `file` afterwards."""
     size = file.seek(0, 2)
     if size > MAX_BYTES:
         raise StrettoError(f"it has {size} bytes, past the limit of {MAX_BYTES >> 30} GiB. Check the path.")
@@ -68,7 +81,8 @@ def unpack(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
             raise _foreign(f"a zip with no {MANIFEST}")
         if excess := _past_limits(entries, size):
             raise StrettoError(f"{excess}. Stretto writes no such file. {_AGAIN}")
-        manifest = _manifest(_read(archive, MANIFEST))
+        with _member(archive, MANIFEST) as member:  # With a size, it cannot inflate past what it declares.
+            manifest = _manifest(member.read(archive.getinfo(MANIFEST).file_size))
         checksums = manifest["sha256"]
         for name in (*names, *checksums):
             if not _NAME.fullmatch(name) and not re.fullmatch(r"([a-z]+/)+", name):
@@ -76,17 +90,27 @@ def unpack(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
         files = [entry.filename for entry in entries if not entry.is_dir()]
         if sorted(files) != sorted([MANIFEST, *checksums]):
             raise damaged("its members are not those that its manifest lists")
+        return manifest, _checked_members(archive, checksums)
 
-        def checked(name: str) -> bytes:
-            content = _read(archive, name)
-            if hashlib.sha256(content).hexdigest() != checksums[name]:
-                raise damaged(f"{name} fails its checksum")
-            return content
 
-        # Both checksums release the GIL. The largest member goes first, as it takes longest.
-        order = sorted(checksums, key=lambda name: -archive.getinfo(name).file_size)
-        with ThreadPoolExecutor(4) as pool:
-            return manifest, dict(zip(order, pool.map(checked, order), strict=True))
+def _checked_members(archive: zipfile.ZipFile, checksums: dict[str, str]) -> dict[str, memoryview]:
+    """The bytes that are checked are the very ones that are kept, even if the file changes meanwhile."""
+    sizes = {name: archive.getinfo(name).file_size for name in checksums}
+
+    def check(name: str) -> None:
+        hashed, offset = hashlib.sha256(), 0
+        with _member(archive, name) as member:
+            while chunk := member.read(CHUNK_BYTES):
+                hashed.update(chunk)
+                copy.write(name, offset, chunk)
+                offset += len(chunk)
+        if hashed.hexdigest() != checksums[name] or offset != sizes[name]:
+            raise damaged(f"{name} fails its checksum")
+
+    # Both checksums release the GIL. The largest member goes first, as it takes longest.
+    with closing(PrivateCopy(sizes)) as copy, ThreadPoolExecutor(weights.HASHING_THREADS) as pool:
+        list(pool.map(check, sorted(sizes, key=sizes.__getitem__, reverse=True)))
+        return copy.members(checksums)
 
 
 def _foreign(what: str) -> StrettoError:
@@ -108,12 +132,11 @@ def _open(file: BinaryIO, size: int) -> zipfile.ZipFile:
         raise damaged("it is cut short, or its list of members is broken") from error
 
 
-def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     entry = archive.getinfo(name)
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise damaged(f"{name} is compressed in an unknown way")
-    with archive.open(entry) as member:
-        return member.read(entry.file_size)  # With a size, a member cannot inflate past what it declares.
+    return archive.open(entry)
 
 
 def _manifest(text: bytes) -> dict[str, Any]:
@@ -124,6 +147,6 @@ def _manifest(text: bytes) -> dict[str, Any]:
     if version > FORMAT:
         raise StrettoError(
             f"it is in format {version}, from Stretto {manifest.get('stretto')!s:.40}, and this version reads "
-            f"format {FORMAT}. Upgrade Stretto."
+            f"formats up to {FORMAT}. Upgrade Stretto."
         )
     return dict(manifest)

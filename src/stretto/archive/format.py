@@ -1,34 +1,33 @@
 """What the members of a saved file hold.
 
-program.json              the `Program`: signature, layer graphs, fallback ops, report
-program/0.plan            a plan for each engine
-program/0.safetensors     the bytes of weights, constants and buffers, in shards
-trace.json, trace/...     the trace without its weights, which only `swap_weights` reads
+program.json      the `Program`: signature, layer graphs, buckets, fallback ops, report
+trace.json        the trace without its weights, which only `swap_weights` reads
+weights/0.bin     the bytes of each distinct weight, constant and buffer
+engines/0.bin     each distinct plan and set of compiled kernels
+
+The two JSON parts refer to data by its place in their own lists of members, which are in the manifest.
 """
 
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import count, takewhile
 from typing import Any, BinaryIO
 
-import safetensors.numpy
+import numpy as np
 
 import stretto
-from stretto.archive import container
+from stretto import weights
+from stretto.archive import container, migrations
 from stretto.archive.atomic import replacing
-from stretto.archive.codec import Bytes, Encoded, decode, encode
+from stretto.archive.codec import Encoded, decode, encode
 from stretto.archive.walk import instances, rewritten
 from stretto.errors import StrettoError, summarize
 from stretto.program.steps import Program
 from stretto.targets.tensorrt.step import EngineStep
 
 File = str | os.PathLike[str] | BinaryIO
-
-SHARD_BYTES = 32 << 20
-"""Shards are copied whole as they are written and read, and are checked side by side."""
 
 
 @dataclass(frozen=True)
@@ -49,25 +48,31 @@ class Saved:
         return all(graph.layers or set(graph.outputs) <= set(graph.inputs) for graph in graphs)
 
     def without_layers(self) -> "Saved":
+        """Buckets take their weights as inputs, so those stay if there are buckets."""
+
         def strip(step: EngineStep) -> EngineStep:
-            return replace(step, graph=replace(step.graph, layers=()), left_out=step.outline)
+            padding = step.padding if step.buckets else None
+            return replace(step, graph=replace(step.graph, layers=()), left_out=step.outline, padding=padding)
 
         return replace(self, program=rewritten(self.program, EngineStep, strip), trace=None)
 
 
 def write(file: File, saved: Saved) -> None:
-    members = [_members("program", encode(saved.program))]
-    members += [_members("trace", saved.trace)] if saved.trace else []
+    parts = {"program": encode(saved.program)} | ({"trace": saved.trace} if saved.trace else {})
+    members = [(f"{part}.json", encoded.text, weights.digest(encoded.text)) for part, encoded in parts.items()]
+    arrays, weight_members = _stored_once("weights", {part: encoded.arrays for part, encoded in parts.items()})
+    plans, engine_members = _stored_once("engines", {part: encoded.plans for part, encoded in parts.items()})
     facts = {
         "stretto": saved.stretto,
         "tensorrt": saved.program.report.tensorrt,
         "cuda_graphs": saved.cuda_graphs,
         "specialize": saved.specialize,
         "notes": saved.notes,
+        "parts": {part: {"weights": arrays[part], "engines": plans[part]} for part in parts},
     }
     opened = replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(_binary(file, "write"))
     with opened as output:
-        container.pack(output, facts, (member for part in members for member in part))
+        container.pack(output, facts, [*members, *engine_members, *weight_members])
 
 
 def read(file: File, allow_ops: Collection[str] = ()) -> Saved:
@@ -76,10 +81,10 @@ def read(file: File, allow_ops: Collection[str] = ()) -> Saved:
     with refusing(name):
         with _opened(file) as opened:
             manifest, members = container.unpack(opened)
-        program = decode(_encoded("program", members), allow_ops)
+        program = decode(_encoded("program", manifest, members), allow_ops)
         if not isinstance(program, Program):
             raise container.damaged("it holds no program")
-        trace = _encoded("trace", members) if "trace.json" in members else None
+        trace = _encoded("trace", manifest, members) if "trace.json" in members else None
         notes = {name: str(text) for name, text in manifest["notes"].items()}
         return Saved(
             program, bool(manifest["cuda_graphs"]), trace, notes, str(manifest["stretto"]), bool(manifest["specialize"])
@@ -119,29 +124,21 @@ def _opened(file: File) -> AbstractContextManager[BinaryIO]:
         raise StrettoError(f"{error.strerror}. Give the path of a file that `save` wrote.") from error
 
 
-def _members(part: str, encoded: Encoded) -> Iterator[tuple[str, bytes]]:
-    yield f"{part}.json", encoded.text
-    for index, plan in enumerate(encoded.plans):
-        yield f"{part}/{index}.plan", plan
-    shards: list[dict[str, Bytes]] = []
-    room = -1
-    for index, array in enumerate(encoded.arrays):
-        if array.size > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][str(index)] = array
-        room -= array.size
-    for index, shard in enumerate(shards):
-        yield f"{part}/{index}.safetensors", safetensors.numpy.save(shard)
+def _stored_once(
+    folder: str, parts: Mapping[str, Sequence[weights.Bytes | weights.Blob]]
+) -> tuple[dict[str, list[int]], list[container.Member]]:
+    """For each part the number of the member that holds each of its items, and those members."""
+    table = weights.Table()
+    keys = {part: table.add(items) for part, items in parts.items()}
+    numbers = {key: number for number, key in enumerate(table.entries)}
+    members = [(f"{folder}/{numbers[key]}.bin", data, key) for key, data in table.entries.items()]
+    return {part: [numbers[key] for key in keys[part]] for part in parts}, members
 
 
-def _encoded(part: str, members: dict[str, bytes]) -> Encoded:
-    """Takes the part's members out of `members`, so that each is freed once it is read."""
-
-    def numbered(suffix: str) -> Iterator[bytes]:
-        names = (f"{part}/{index}.{suffix}" for index in count())
-        return map(members.pop, takewhile(members.__contains__, names))
-
-    arrays = {key: array for shard in numbered("safetensors") for key, array in safetensors.numpy.load(shard).items()}
-    in_order = [arrays[str(index)].reshape(-1).view("uint8") for index in range(len(arrays))]
-    return Encoded(members.pop(f"{part}.json"), in_order, list(numbered("plan")))
+def _encoded(part: str, manifest: dict[str, Any], members: dict[str, memoryview]) -> Encoded:
+    if manifest["format"] == 1:
+        return migrations.from_format_1(part, members)
+    listed = manifest["parts"][part]
+    arrays = [np.frombuffer(members[f"weights/{number}.bin"], np.uint8) for number in listed["weights"]]
+    plans: list[weights.Blob] = [members[f"engines/{number}.bin"].toreadonly() for number in listed["engines"]]
+    return Encoded(bytes(members[f"{part}.json"]), arrays, plans)

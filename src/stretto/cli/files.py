@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import stretto
 from stretto.archive.codec import decode
 from stretto.archive.format import Saved, refusing
 from stretto.compiler.recipe import TRACE_KINDS
@@ -25,8 +24,8 @@ def check_writable(output: Path, *inputs: Path | str) -> Path:
 
 
 def traced_graphs(saved: Saved, allow_ops: Sequence[str]) -> list[AtenGraph]:
-    """The graph that each variant was compiled from. Empty if the file holds no trace that this version reads."""
-    if saved.trace is None or saved.stretto != stretto.__version__:
+    """The graph that each variant was compiled from. Empty if the file holds no trace."""
+    if saved.trace is None:
         return []
     with refusing("the model's trace"):
         return [path.graph for path in decode(saved.trace, allow_ops, TRACE_KINDS).captured.paths]
