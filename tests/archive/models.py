@@ -60,3 +60,16 @@ def compile_everything(**options):
 def flat(result):
     """The same for a `Result` and for its stand-in."""
     return result.scores, result.extremes.low, result.extremes.high, dict(result.extras)
+
+
+class Scorer(nn.Module):
+    """Rows that do not affect each other, and a branch on the data. Kept files hold it, so it must never change."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.arange(-6.0, 6.0).reshape(4, 3) / 8)
+        self.register_buffer("sign", torch.ones(()))
+        self.eval()
+
+    def forward(self, x):
+        return {"scores": torch.cond(self.sign > 0, torch.relu, torch.neg, (x @ self.weight,))}
