@@ -1,5 +1,7 @@
-"""Each way of running a model. A contender takes a model and inputs, and gives named calls."""
+"""Each way of running a model. A contender takes a model and inputs, and gives named calls that take such inputs."""
 
+import os
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -7,13 +9,16 @@ from pathlib import Path
 import torch
 
 
-def torch_compile(model, inputs):
+def with_inductor(model, freezing=True, **options):
     from torch._inductor import config
 
-    config.freezing = True
-    config.compile_threads = 2  # A dozen compiles share the host.
-    compiled = torch.compile(model, mode="reduce-overhead")
-    return {"torch.compile": lambda: compiled(*inputs), "eager": lambda: model(*inputs)}
+    config.freezing = freezing
+    config.compile_threads = min(4, len(os.sched_getaffinity(0)))  # Other compiles share the host.
+    return torch.compile(model, **options)
+
+
+def torch_compile(model, inputs):
+    return {"torch.compile": with_inductor(model, mode="reduce-overhead"), "eager": model}
 
 
 def torch_tensorrt(model, inputs):
@@ -21,16 +26,16 @@ def torch_tensorrt(model, inputs):
 
     compiled = peer.dynamo.compile(torch.export.export(model, inputs), list(inputs), use_explicit_typing=True)
 
-    def call(cuda_graphs):
+    def call(cuda_graphs, *given):
         if peer.runtime.get_cudagraphs_mode() != cuda_graphs:
             peer.runtime.set_cudagraphs_mode(cuda_graphs)
-        return compiled(*inputs)
+        return compiled(*given)
 
-    return {"Torch-TensorRT": lambda: call(False), "Torch-TensorRT, graphs": lambda: call(True)}
+    return {"Torch-TensorRT": partial(call, False), "Torch-TensorRT, graphs": partial(call, True)}
 
 
 def onnx(model, inputs):
-    """ONNX into the same TensorRT, replayed from a bare CUDA graph: no checks and no copies."""
+    """ONNX into the same TensorRT, replayed from a bare CUDA graph. It copies inputs in, and checks nothing."""
     import tensorrt_rtx as trt
 
     logger = trt.Logger(trt.Logger.ERROR)
@@ -47,7 +52,8 @@ def onnx(model, inputs):
     engine = runtime.deserialize_cuda_engine(plan)
     context = engine.create_execution_context()
     output = torch.empty(tuple(network.get_output(0).shape), dtype=torch.float16, device="cuda")
-    for index, tensor in enumerate(inputs):
+    buffers = [x.clone() for x in inputs]
+    for index, tensor in enumerate(buffers):
         context.set_tensor_address(network.get_input(index).name, tensor.data_ptr())
     context.set_tensor_address(network.get_output(0).name, output.data_ptr())
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -56,7 +62,9 @@ def onnx(model, inputs):
     with torch.cuda.graph(graph, stream=stream):
         context.execute_async_v3(stream.cuda_stream)
 
-    def call(keep_alive=(runtime, engine, context, inputs)):
+    def call(*given, keep_alive=(runtime, engine, context)):
+        for buffer, x in zip(buffers, given, strict=True):
+            buffer.copy_(x)
         graph.replay()
         return output
 
@@ -67,14 +75,24 @@ def stretto(model, inputs):
     import stretto
 
     fast = stretto.compile(model, inputs, fallback=False)
-    return {"Stretto": lambda: fast(*inputs)}
+    return {"Stretto": fast}
+
+
+def baseline(model, inputs, folder):
+    """The Stretto whose package is in `folder`."""
+    sys.path.insert(0, str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    fast = stretto(model, inputs)["Stretto"]
+    if not Path(found := sys.modules["stretto"].__file__).is_relative_to(folder):
+        raise RuntimeError(f"The baseline is to come from {folder}, but {found} was imported.")
+    return {"baseline": fast}
 
 
 def stretto_in(model, inputs, precision):
     import stretto
 
     fast = stretto.compile(model, inputs, precision=precision, calibration=[inputs], fallback=False)
-    return {precision: lambda: fast(*inputs)}
+    return {precision: fast}
 
 
 def stretto_tuned(model, inputs):
@@ -82,7 +100,7 @@ def stretto_tuned(model, inputs):
 
     fast = stretto.compile(model, inputs, tune=True)
     print(*fast.report.notes, sep="\n", flush=True)
-    return {"tuned": lambda: fast(*inputs)}
+    return {"tuned": fast}
 
 
 def stretto_dynamic(model, inputs, listed):
@@ -93,8 +111,8 @@ def stretto_dynamic(model, inputs, listed):
     specialize = [{"batch": batch, "length": length}] if listed else False
     shapes = ["batch=1..32,length=2..512", "batch,length"]
     fast = stretto.compile(model, inputs, shapes=shapes, specialize=specialize, fallback=False)
-    return {"Stretto, dynamic" + ", listed" * listed: lambda: fast(*inputs)}
+    return {"Stretto, dynamic" + ", listed" * listed: fast}
 
 
 DYNAMIC = [partial(stretto_dynamic, listed=False), partial(stretto_dynamic, listed=True)]
-PEERS = [torch_compile, torch_tensorrt, onnx]
+BY_NAME = {contender.__name__: contender for contender in (torch_compile, torch_tensorrt, onnx, stretto)}

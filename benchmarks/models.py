@@ -4,6 +4,8 @@ import types
 
 import torch
 
+from benchmarks.timing import DEVICE
+
 
 class Encoder(torch.nn.Module):
     """A transformers model from token ids and a padding mask to its last hidden state."""
@@ -108,7 +110,7 @@ STATIC = ["resnet50", "mobilenet_v3", "vit", "bert", "gpt2"]
 MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2, llama_prefill, llama_decode)}
 
 
-def make(name, batch, dtype=torch.float16, device="cuda"):
+def make(name, batch, dtype=torch.float16, device=DEVICE):
     """A model and its inputs. Every dtype gets the same numbers: those that fp16 can hold."""
     torch.manual_seed(0)
     with torch.device(device):

@@ -11,10 +11,10 @@ import multiprocessing
 import traceback
 
 import torch
-from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import stretto
+from benchmarks.contenders import with_inductor
 from benchmarks.timing import latency, relative_error
 from tests.paddle.calibrated import calibrated, pictures
 
@@ -25,12 +25,12 @@ RANGES = ["batch=1..4@1,3,320..960/32@640,320..960/32@640", "batch,2"]
 
 def with_stretto(module, inputs, half):
     fast = stretto.compile(module, inputs, precision="fp16" if half else None, fallback=False)
-    return {"Stretto": lambda: fast(*inputs)}
+    return {"Stretto": fast}
 
 
 def with_ranges(module, inputs, half):
     fast = stretto.compile(module, shapes=RANGES[: len(inputs)], precision="fp16" if half else None, fallback=False)
-    return {"Stretto, dynamic": lambda: fast(*inputs)}
+    return {"Stretto, dynamic": fast}
 
 
 def with_pytorch(module, inputs, half):
@@ -40,9 +40,7 @@ def with_pytorch(module, inputs, half):
         graph = make_fx(lambda *args: module(*args))(*inputs)
     # With freezing, PyTorch 2.11 folds a bias into a transposed convolution wrongly, and fails.
     transposed = any(node.target is torch.ops.aten.convolution.default and node.args[6] for node in graph.graph.nodes)
-    config.freezing, config.compile_threads = not transposed, 4
-    compiled = torch.compile(graph, mode="reduce-overhead")
-    return {"torch.compile": lambda: compiled(*inputs), "eager": lambda: graph(*inputs)}
+    return {"torch.compile": with_inductor(graph, freezing=not transposed, mode="reduce-overhead"), "eager": graph}
 
 
 CONTENDERS = [with_pytorch, with_ranges, with_stretto]
@@ -63,15 +61,15 @@ def contend(name, precision, contender, ready, turn):
             expected = as_tuple(module(*inputs))
         torch.backends.cudnn.benchmark = True
         for label, call in contender(module, inputs, precision == "fp16").items():
-            latency(call, 0)
+            latency(call, inputs, 0)
             calls[label] = call
     except Exception:
         traceback.print_exc()
     ready.wait()
     with turn:
         for label, call in calls.items():
-            error = max(map(relative_error, as_tuple(call()), expected))
-            print(f"{name:20} {precision} {label:18} {latency(call):7.3f} ms, error {error:.1e}", flush=True)
+            error = max(map(relative_error, as_tuple(call(*inputs)), expected))
+            print(f"{name:20} {precision} {label:18} {latency(call, inputs):7.3f} ms, error {error:.1e}", flush=True)
 
 
 def main():

@@ -11,10 +11,7 @@ import argparse
 import array
 import io
 import json
-import math
-import os
 import random
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +21,7 @@ import torch
 from torch import nn
 
 import stretto
+from benchmarks.timing import gpu_mebibytes
 
 ROUNDS = 10
 TOLERANCE = 1e-2
@@ -46,13 +44,9 @@ class Block(nn.Module):
 def memory(gpu):
     """This process's own, in MiB. The device's figure also counts what TensorRT and CUDA hold."""
     resident = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    used = {os.getpid(): 0}
-    if gpu:
-        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-        used = dict(map(int, line.split(",")) for line in subprocess.check_output(query, text=True).splitlines())
     return {
         "host": int(resident.split()[1]) / 1024,
-        "device": used.get(os.getpid(), math.nan),  # A container may hide which process is which.
+        "device": gpu_mebibytes(),
         "tensors": torch.cuda.memory_allocated() / 2**20 if gpu else 0,
     }
 
