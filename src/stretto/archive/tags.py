@@ -17,7 +17,7 @@ from stretto.targets.tensorrt.layers import control, dtypes, graph, sampling
 
 _TAGS: dict[str, tuple[type | int, str]] = {
     # The program.
-    "Program": (steps.Program, "signature variants refusals state tensorrt report"),
+    "Program": (steps.Program, "signature variants refusals state tensorrt report listed buckets"),
     "Variant": (steps.Variant, "condition constants state steps checks writes outputs tree"),
     "Signature": (signature.Signature, "positional defaults arguments inputs"),
     "Input": (signature.Input, "name dtype shape value"),
