@@ -3,12 +3,14 @@
 With a GPU the engines run; without one, the reference evaluator runs their layers.
 """
 
+import contextlib
 import copy
 
 import torch
 from torch.utils import _pytree as pytree
 
 import stretto
+from tests.spoiling import is_dynamic, left_out, spoiled_padding
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -61,15 +63,20 @@ def check(model, *calls, kwargs=None, float32=None, **options):
 
     A call is a tuple of arguments, or one tensor. Eager runs on the CPU, on its own copies, and
     the arguments are compared afterwards too. `float32` widens that type's tolerance, as to `TF32`.
+    A dynamic model must also be right when its calls are padded with NaN and wild indices.
     """
     model = model if isinstance(model, torch.nn.Module) else Fn(model)
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
     fast = stretto.compile(model, calls[0], kwargs, **{"fallback": False, **options})
+    twins = [] if GPU or not is_dynamic(fast) else [copy.copy(fast)]  # On a GPU, `fast` itself has buckets.
     for call in calls:
-        ours = pytree.tree_map_only(torch.Tensor, lambda x: x.to(DEVICE, copy=True), (call, kwargs or {}))
         theirs = copy.deepcopy((call, kwargs or {}))
         with torch.no_grad():
             expected = model(*theirs[0], **theirs[1])
-        assert_same(fast(*ours[0], **ours[1]), expected, float32)
-        assert_same(ours, theirs, float32)
+        for compiled in (fast, *twins):
+            ours = pytree.tree_map_only(torch.Tensor, lambda x: x.to(DEVICE, copy=True), (call, kwargs or {}))
+            with spoiled_padding(compiled) if GPU or compiled is not fast else contextlib.nullcontext():
+                assert_same(compiled(*ours[0], **ours[1]), expected, float32)
+            assert_same(ours, theirs, float32)
+    assert not left_out(fast)
     return fast

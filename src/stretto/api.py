@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
 from stretto.compiler.pipeline import Compiler, trace_model
 from stretto.compiler.recipe import Recipe
-from stretto.compiler.specialize import with_specialized
+from stretto.compiler.specialize import listed_points
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
@@ -50,6 +51,7 @@ def compile(  # noqa: A001
     cuda_graphs: bool = True,
     specialize: bool | Sequence[Mapping[str, int]] = True,
     cache: CacheOption = True,
+    buckets: bool | None = None,
 ) -> CompiledModule:
     """Compile a model to TensorRT engines. The model itself is not changed.
 
@@ -67,22 +69,26 @@ def compile(  # noqa: A001
         in_pytorch: Ops, such as "aten.softmax", or submodules, such as "encoder.0", to leave to PyTorch.
         in_fp32: Ops or submodules that `precision` must not narrow.
         cuda_graphs: If False, launch every call afresh rather than replay a CUDA graph.
-        specialize: Sizes to build static engines for, such as `[{"batch": 1, "length": 128}]`. Sizes that
-            turn out hot get one too, unless this is False.
+        specialize: Sizes to build static engines for, such as `[{"batch": 1, "length": 128}]`. If False,
+            no static engine is built, not even a bucket.
         cache: Where to keep engines and kernels for next time: True for the usual folder, False, or a folder.
+        buckets: Whether to cover the range with static engines, to which calls are padded. By default they are
+            built now if there is a GPU, and else when the saved model is first loaded on one.
 
     Raises:
         StrettoError: With the cause and what to do about it.
     """
     options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
     _check_early(options, calibration is not None, tune)
+    if buckets is not None and not isinstance(buckets, bool):
+        raise StrettoError(f"`buckets` is {buckets!r}. Give True or False, or list sizes in `specialize`.")
     store = open_cache(cache)
     source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
     if tune and source.example is None:
         raise StrettoError(
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
         )
-    captured = with_specialized(trace_model(source), source.symbols, specialize)
+    listed, captured = listed_points(source.symbols, specialize), trace_model(source)
     compiler = Compiler(source.signature, captured, store)
     if options.eight_bits:
         compiler.calibrate(options, read_calls(source.signature, calibration))
@@ -92,7 +98,7 @@ def compile(  # noqa: A001
         program = compiler.build(options)
     recipe = Recipe.of(source, captured, options)
     return CompiledModule(
-        program,
+        replace(program, listed=listed, buckets=buckets),
         recipe=recipe,
         device=source.device,
         cuda_graphs=cuda_graphs,

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import stretto
 from stretto.archive import format as saved_file
 from stretto.archive.cache import CacheOption, open_cache
 from stretto.archive.codec import Encoded, decode, encode
@@ -23,10 +22,8 @@ from stretto.runtime.runner import Runner
 if TYPE_CHECKING:
     from stretto.compiler.recipe import Recipe, Weights
 
-_MODULES_OWN = frozenset(vars(torch.nn.Module()))
 
-
-class CompiledModule(Runner):
+class CompiledModule(torch.nn.Module):
     """A compiled model. Call it as you would the original; it computes no gradients."""
 
     def __init__(
@@ -39,16 +36,21 @@ class CompiledModule(Runner):
         **how: Any,
     ) -> None:
         """Use `stretto.compile` or `stretto.load`. A recipe from a file stays encoded, as it needs the compiler."""
-        super().__init__(program, **how)
-        self._recipe, self._allow_ops, self._how = recipe, allow_ops, how
-        how["device"] = self._device
-        self._notes = dict(notes or {})
+        super().__init__()
+        self._runner = Runner(program, **how)
+        self._recipe, self._allow_ops, self._notes = recipe, allow_ops, dict(notes or {})
+        self._how: dict[str, Any] = how | {"device": self._runner.device}
+        self.eval()
         self.register_load_state_dict_pre_hook(_refuse_weights)  # type: ignore[no-untyped-call]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._runner(*args, **kwargs)
 
     @property
     def report(self) -> Report:
-        """The engines, and each op that was left to PyTorch."""
-        return self._program.report
+        """The engines, their buckets, and each op that was left to PyTorch."""
+        program = self._runner.with_buckets()
+        return replace(program.report, engines=program.report.engines + program.listed_engines())
 
     def extra_repr(self) -> str:
         return "\n".join(self.report.inputs)
@@ -61,7 +63,9 @@ class CompiledModule(Runner):
             portable: If False, leave out the layers and their copy of the weights. The file is then half
                 the size, but needs a GPU and the TensorRT that built it, and its weights cannot be swapped.
         """
-        saved = Saved(self._current(), self._cuda_graphs, notes=self._notes, specialize=self._how.get("adapt", True))
+        saved = Saved(
+            self._runner.current(), self._runner.cuda_graphs, notes=self._notes, specialize=self._runner.adapt
+        )
         saved_file.write(file, replace(saved, trace=self._trace()) if portable else saved.without_layers())
 
     def swap_weights(self, weights: "Weights") -> None:
@@ -74,43 +78,13 @@ class CompiledModule(Runner):
         from stretto.compiler.pipeline import Compiler  # noqa: PLC0415 (loading needs no compiler)
         from stretto.compiler.recipe import read_weights  # noqa: PLC0415
 
-        recipe, given = self._get_recipe(), read_weights(weights)
+        recipe, given, old = recipe_of(self), read_weights(weights), self._runner
         buffers = recipe.buffers(given)
-        with self._on_device():
-            program = Compiler(self._program.signature, recipe.fill(given), self._store).build(recipe.options)
-        fresh = Runner(program, **self._how)
-        parts = {name: part for name, part in vars(fresh).items() if name not in {*_MODULES_OWN, "_warned", "_turn"}}
-        with self._turn:
-            self._wait()  # The old engines must outlive their work.
-            for name, buffer in fresh._state.items():
-                buffer.copy_(buffers.get(name, self._state[name]))
-            if fresh._lane and self._lane:
-                fresh._lane.pinned += self._lane.pinned  # The caller's own CUDA graphs go on with the old weights.
-                torch.cuda.synchronize(self._device)
-            vars(self).update(parts)
-
-    def _wait(self) -> None:
-        if self._lane:
-            self._lane.drain()
-
-    def _current(self) -> Program:
-        """The program, with its buffers as calls have left them."""
-        with self._turn:
-            self._wait()
-            return replace(self._program, state={name: x.to("cpu", copy=True) for name, x in self._state.items()})
-
-    def _get_recipe(self) -> "Recipe":
-        from stretto.compiler.recipe import TRACE_KINDS, Recipe  # noqa: PLC0415
-
-        if isinstance(self._recipe, Encoded):
-            with saved_file.refusing("the model's trace"):
-                self._recipe = decode(self._recipe, self._allow_ops, TRACE_KINDS)
-        if not isinstance(self._recipe, Recipe):
-            raise StrettoError(
-                "This model holds no trace: it was saved with `portable=False` or by another version of Stretto, "
-                "or its trace could not be saved. Compile the model again."
-            )
-        return self._recipe
+        with torch.cuda.device(old.device if old.device.type == "cuda" else -1):
+            program = Compiler(old.program.signature, recipe.fill(given), old.store).build(recipe.options)
+        fresh = Runner(replace(program, listed=old.program.listed, buckets=old.program.buckets), **self._how)
+        old.hand_over(fresh, buffers)
+        self._runner = fresh
 
     def _trace(self) -> Encoded | None:
         if self._recipe is None or isinstance(self._recipe, Encoded):
@@ -124,7 +98,7 @@ class CompiledModule(Runner):
     def __copy__(self) -> "CompiledModule":
         """A model with buffers and engines of its own. What never changes is shared."""
         return CompiledModule(
-            self._current(), recipe=self._recipe, allow_ops=self._allow_ops, notes=self._notes, **self._how
+            self._runner.current(), recipe=self._recipe, allow_ops=self._allow_ops, notes=self._notes, **self._how
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
@@ -133,7 +107,32 @@ class CompiledModule(Runner):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         file = io.BytesIO()
         self.save(file)
-        return _unpickle, (file.getvalue(), self._store is not None)
+        return _unpickle, (file.getvalue(), self._runner.store is not None)
+
+
+def runner_of(model: CompiledModule) -> Runner:
+    """For Stretto's own use: what runs the model."""
+    return model._runner
+
+
+def notes_of(model: CompiledModule) -> dict[str, str]:
+    """For Stretto's own use: the text for people that is saved with the model."""
+    return model._notes
+
+
+def recipe_of(model: CompiledModule) -> "Recipe":
+    """For Stretto's own use: the trace and the options that the model can be built again from."""
+    from stretto.compiler.recipe import TRACE_KINDS, Recipe  # noqa: PLC0415
+
+    if isinstance(model._recipe, Encoded):
+        with saved_file.refusing("the model's trace"):
+            model._recipe = decode(model._recipe, model._allow_ops, TRACE_KINDS)
+    if not isinstance(model._recipe, Recipe):
+        raise StrettoError(
+            "This model holds no trace: it was saved with `portable=False`, or its trace could not be saved. "
+            "Compile the model again."
+        )
+    return model._recipe
 
 
 def _refuse_weights(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -162,7 +161,7 @@ def load(
         device: The GPU to run on. By default, the current one.
         allow_ops: Ops of your own that the file may call, such as "mylib.warp", or whole namespaces.
         cuda_graphs: As for `compile`. By default, what the model was compiled with.
-        specialize: If False, build no static engines for sizes that turn out hot. By default, as compiled.
+        specialize: If False, build no buckets besides those in the file. By default, as compiled.
         cache: As for `compile`. It keeps compiled kernels, and engines that had to be built again.
 
     Raises:
@@ -174,7 +173,7 @@ def load(
     saved = saved_file.read(file, allowed)
     run = partial(
         CompiledModule,
-        recipe=saved.trace if saved.stretto == stretto.__version__ else None,
+        recipe=saved.trace,
         allow_ops=allowed,
         notes=saved.notes,
         device=gpu,

@@ -22,6 +22,7 @@ def parse():
     parser.add_argument("--headline", action="store_true", help="one float32 sample of each entry, at fixed sizes")
     parser.add_argument("--samples", type=int, default=3, choices=range(1, 10), metavar="N", help="for each dtype (3)")
     parser.add_argument("--dynamic", type=int, default=2, choices=range(6), metavar="N", help="dynamic samples (2)")
+    parser.add_argument("--only-dynamic", action="store_true", help="leave out the samples at fixed sizes")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes (1)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write every result")
     parser.add_argument("--stop-after", type=float, default=float("inf"), metavar="SECONDS", help="start no more then")
@@ -44,7 +45,7 @@ def main():
         if time.monotonic() > deadline:
             return []
         try:
-            results = processes.call(worker.run, name, *scope)
+            results = processes.call(worker.run, name, *scope, not options.only_dynamic)
         except BrokenExecutor:
             results = [Result(name, "crashed", f"its process died, or took over {worker.SECONDS_PER_ENTRY} s")]
         for result in results:
@@ -78,6 +79,8 @@ def main():
     print(f"\n{machine}\n{'':20} {'entries':>8} {'samples':>8} {'entries in float32 at fixed sizes':>34}")
     for verdict in [*VERDICTS, *["not run"] * bool(entries["not run"])]:
         print(f"{verdict:20} {entries[verdict]:8} {samples[verdict]:8} {float32[verdict]:34}")
+    if padding := Counter(result.padding for result in results if result.padding):
+        print(f"Dynamic samples with an engine: {dict(padding)}")
     if options.json:
         record = {"machine": machine, "entries": entries, "samples": samples, "results": list(map(asdict, results))}
         options.json.write_text(json.dumps(record, indent=1) + "\n")

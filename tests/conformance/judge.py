@@ -13,6 +13,7 @@ import stretto
 from tests.conformance import table
 from tests.conformance.samples import LeftOut, other_sizes, pick, tensors_in
 from tests.harness import DEVICE, GPU, TOLERANCE
+from tests.spoiling import left_out, padded_share, spoiled_padding
 
 FAILURES = ("wrong", "raised", "crashed", "unexpected fallback", "stale fallback")
 VERDICTS = ("whole", "fallback", "left out", *FAILURES)
@@ -29,6 +30,7 @@ class Result:
     dtypes: list = field(default_factory=list)
     samples: int = 0
     seconds: float = 0.0
+    padding: str = ""
 
 
 class _Model(torch.nn.Module):
@@ -179,6 +181,11 @@ def _verdict(name, samples, ranges, others):
             fast = stretto.compile(_Model(samples).eval(), _inputs(samples), shapes=shapes if ranges else None)
             calls = [(call, _inputs(call, DEVICE)) for call in [samples, *([other] for other in others)]]
             answers = [fast(*inputs) for _, inputs in calls]
+            if ranges:
+                again = [(call, _inputs(call, DEVICE)) for call, _ in calls]
+                with spoiled_padding(fast):
+                    answers += [fast(*inputs) for _, inputs in again]
+                calls += again
     except Exception as error:
         if not _exports(samples, ranges):
             return "left out", "torch.export refuses it"
@@ -190,14 +197,16 @@ def _verdict(name, samples, ranges, others):
         for sample, results in zip(call, answer, strict=True):
             if problem := _difference(name, sample, [*results, *(next(after) for _ in sample.tensors)]):
                 return "wrong", f"{sample.label} at {[list(t.shape) for t in sample.tensors]}: {problem}"
+    if notes := left_out(fast):
+        return "wrong", f"{samples[0].label}: {notes[0]}"
     reasons = dict.fromkeys(f"{fallback.op}: {fallback.reason}" for fallback in fast.report.fallbacks)
-    return "fallback" if reasons else "whole", "; ".join(reasons)
+    return "fallback" if reasons else "whole", "; ".join(reasons), padded_share(fast)
 
 
 def _judge(name, samples, ranges=None, others=()):
     """Results for samples that the table treats alike. A group that fails is split, to name the samples at fault."""
     start = time.perf_counter()
-    verdict, detail = _verdict(name, samples, ranges or {}, others)
+    verdict, detail, *padding = _verdict(name, samples, ranges or {}, others)
     expected = table.rules(name, "fallback", samples[0].dtype, dynamic=bool(ranges))
     if verdict == "fallback" and not expected:
         verdict = "unexpected fallback"
@@ -209,10 +218,10 @@ def _judge(name, samples, ranges=None, others=()):
     if verdict in ("left out", "raised") and len(samples) > 1:
         return [result for sample in samples for result in _judge(name, [sample])]
     names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-    return [Result(name, verdict, detail, bool(ranges), names, len(samples), time.perf_counter() - start)]
+    return [Result(name, verdict, detail, bool(ranges), names, len(samples), time.perf_counter() - start, *padding)]
 
 
-def judge(name, dtypes=(torch.float32,), count=1, dynamic=0):
+def judge(name, dtypes=(torch.float32,), count=1, dynamic=0, fixed=True):
     """Results for `count` samples of each dtype at fixed sizes, and for `dynamic` of them over ranges of sizes."""
     if rules := table.rules(name, "left out"):
         return [Result(name, "left out", rules[0].reason)]
@@ -226,12 +235,14 @@ def judge(name, dtypes=(torch.float32,), count=1, dynamic=0):
         groups.setdefault(tuple(table.rules(name, "fallback", dtype)), []).extend(picked[-1])
     if not picked:
         return [Result(name, "left out", reasons[0])]
-    results = [result for samples in groups.values() for result in _judge(name, samples)]
-    if count == 1 and all(result.verdict == "left out" for result in results):  # Export may take another sample.
+    results = [result for samples in groups.values() if fixed for result in _judge(name, samples)]
+    if (
+        fixed and count == 1 and all(result.verdict == "left out" for result in results)
+    ):  # Export may take another sample.
         others = (_judge(name, [sample]) for sample in pick(name, picked[0][0].dtype, 5)[1:])
         results = next((found for found in others if found[0].verdict != "left out"), results)
     if table.rules(name, "fixed sizes"):
-        return results
+        return results or [Result(name, "left out", "it needs fixed sizes")]
     # The first dtype always, and then the others from a place that differs between entries.
     turn = 1 + sum(name.encode()) % len(picked)
     for index, samples in enumerate([picked[0], *picked[turn:], *picked[1:turn]][:dynamic]):
@@ -239,4 +250,4 @@ def judge(name, dtypes=(torch.float32,), count=1, dynamic=0):
         held = [t for t in sample.tensors[1:] if table.rules(name, "fixed operands", t.dtype)]
         with contextlib.suppress(LeftOut):
             results += _judge(name, [sample], *other_sizes(sample, {size for t in held for size in t.shape}))
-    return results
+    return results or [Result(name, "left out", "no sample of it runs at other sizes")]

@@ -21,11 +21,11 @@ def describe():
     return f"PyTorch {torch.__version__}, {library.load(library.choose(GPU)).name}, {device}", list(database())
 
 
-def run(name, dtypes, count, dynamic):
+def run(name, dtypes, count, dynamic, fixed):
     database()
     faulthandler.dump_traceback_later(SECONDS_PER_ENTRY, exit=True)
     try:
-        results = judge(name, [getattr(torch, dtype) for dtype in dtypes], count, dynamic)
+        results = judge(name, [getattr(torch, dtype) for dtype in dtypes], count, dynamic, fixed)
     except Exception:
         results = [Result(name, "crashed", traceback.format_exc(-3))]
     faulthandler.cancel_dump_traceback_later()

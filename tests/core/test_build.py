@@ -12,10 +12,11 @@ import pytest
 import torch
 
 import stretto
+from stretto.compiled import runner_of
 from stretto.compiler import cuts
 from stretto.compiler.blame import blame
-from stretto.compiler.progress import progress
 from stretto.errors import BuildError, Unsupported
+from stretto.progress import progress
 from stretto.targets.tensorrt import layers, library
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.layers.dtypes import DType
@@ -127,7 +128,7 @@ def test_a_very_long_engine_is_cut_where_little_crosses(monkeypatch):
     fast = check(
         model, (sample(2, 4), sample(4) / 9), (sample(5, 4), sample(4) / 9), shapes=["1..5,4", "4"], float32=1e-3
     )
-    assert [len(step.graph.inputs) for step in fast._program.variants[0].engines()] == [2, 2, 2]
+    assert [len(step.graph.inputs) for step in runner_of(fast).program.variants[0].engines()] == [2, 2, 2]
 
 
 def test_large_weights_are_copied_by_the_end_of_the_compile():
@@ -136,5 +137,5 @@ def test_large_weights_are_copied_by_the_end_of_the_compile():
     fast.save(before := io.BytesIO())
     model.weight.data.zero_()
     fast.save(after := io.BytesIO())
-    layers = [next(stretto.load(file)._program.variants[0].engines()).graph for file in (before, after)]
+    layers = [next(runner_of(stretto.load(file)).program.variants[0].engines()).graph for file in (before, after)]
     assert layers[0].digest == layers[1].digest

@@ -9,6 +9,7 @@ from torch import nn
 
 import stretto
 from stretto import compat
+from stretto.compiled import runner_of
 from stretto.runtime import store
 from stretto.targets.tensorrt import layers, library, reference
 from stretto.targets.tensorrt.build import processes
@@ -23,7 +24,7 @@ def stack(widths):
 
 
 def engine_of(model, **options):
-    (step,) = stretto.compile(model, sample(8, 32), cache=False, **options)._program.variants[0].engines()
+    (step,) = runner_of(stretto.compile(model, sample(8, 32), cache=False, **options)).program.variants[0].engines()
     return step
 
 

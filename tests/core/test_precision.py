@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from stretto.compiled import runner_of
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels
@@ -101,8 +102,8 @@ class Gated(torch.nn.Module):
 def test_fused_kernels_that_tensorrt_would_confuse_are_kept_apart():
     calls = [sample(b, 32, h, w).half() for b, h, w in [(2, 8, 12), (1, 32, 32)]]
     fast = check(Gated().half().eval(), *calls, shapes=["1..4,32,8..32/2,8..32/2"])
-    (engine,) = fast._program.variants[0].engines()
-    assert confused_kernels(processes._build(engine.graph, fast._program.tensorrt)) == {(5, 5, 64)}
+    (engine,) = runner_of(fast).program.variants[0].engines()
+    assert confused_kernels(processes._build(engine.graph, runner_of(fast).program.tensorrt)) == {(5, 5, 64)}
     assert not confused_kernels(engine.plan)
 
 

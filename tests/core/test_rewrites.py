@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import stretto
+from stretto.compiled import runner_of
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.build.rows import by_rows
 from tests.harness import TF32, check, sample
 
 
 def layers_of(fast, kind):
-    (engine,) = fast._program.variants[0].engines()
+    (engine,) = runner_of(fast).program.variants[0].engines()
     return [layer for layer in engine.graph.layers if type(layer.op) is kind]
 
 
@@ -143,7 +144,7 @@ def test_tokens_stay_in_one_order_from_block_to_block():
 
     def transposes(depth):
         fast = check_attention(Blocks(Attention(mask="padding") for _ in range(depth)), dynamic=False)
-        (engine,) = fast._program.variants[0].engines()
+        (engine,) = runner_of(fast).program.variants[0].engines()
         moved = [layer for layer in by_rows(engine.graph).layers if isinstance(layer.op, layers.Transpose)]
         return sum(layer.inputs[0].shape[-1] == 32 for layer in moved)
 
@@ -220,7 +221,7 @@ def test_a_folded_bias_that_cancels_the_sum_is_not_rounded(precision):
         model.half() if precision is None else model.half().float(),
         x.half() if precision is None else x.half().float(),
     )
-    (engine,) = stretto.compile(model, x, precision=precision)._program.variants[0].engines()
+    (engine,) = runner_of(stretto.compile(model, x, precision=precision)).program.variants[0].engines()
     kernel, bias = (
         reference.layers.constant(layer.op, {}).double() for layer in engine.graph.layers if not layer.inputs
     )

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import stretto
+from stretto.compiled import recipe_of
 from stretto.compiler import tuning
 from stretto.compiler.options import Options
 from stretto.compiler.pipeline import Compiler, trace_model
@@ -72,7 +73,7 @@ def test_the_winner_is_kept_in_the_cache_the_file_and_a_swap(mixed, monkeypatch)
         assert_same(loaded(x), model(x))
         loaded.swap_weights(other := Mixed().half().eval())
         assert_same(loaded(x), other(x))
-    assert loaded._get_recipe().options == fast._get_recipe().options != Options()
+    assert recipe_of(loaded).options == recipe_of(fast).options != Options()
 
 
 @pytest.mark.gpu

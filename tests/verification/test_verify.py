@@ -8,6 +8,7 @@ from torch import nn
 
 import stretto
 from stretto import StrettoError
+from stretto.compiled import runner_of
 from stretto.targets.tensorrt.converters.registry import CONVERTERS
 from stretto.verification.compare import error
 from tests.harness import Fn
@@ -140,7 +141,7 @@ def test_state_and_inputs_are_compared_and_left_alone():
     fast(x.clone())
     assert stretto.verify(fast, model, [x])
     assert "buffer 'total'" in mismatch(fast, Counter(2)).calls[0].problem
-    assert (x.sum(), model.total.sum(), fast._state["total"].sum()) == (0, 0, 3)
+    assert (x.sum(), model.total.sum(), runner_of(fast).state["total"].sum()) == (0, 0, 3)
 
 
 def test_exported_sources_and_functions(pair, tmp_path):

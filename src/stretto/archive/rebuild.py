@@ -15,7 +15,7 @@ from stretto.program.report import EngineReport
 from stretto.program.steps import Program
 from stretto.runtime.store import Store, plan_for
 from stretto.targets.tensorrt import library
-from stretto.targets.tensorrt.step import EngineStep
+from stretto.targets.tensorrt.step import Bucket, EngineStep
 
 Started = TypeVar("Started")
 
@@ -64,7 +64,7 @@ def _rebuilt(program: Program, tensorrt: str, release: str, store: Store | None)
         began = time.perf_counter()
         plan = plan_for(step.graph, tensorrt, store, awaited=True)
         engines.append(replace(report, plan_bytes=len(plan), build_seconds=time.perf_counter() - began))
-        return replace(step, plan=plan)
+        return replace(step, plan=plan, buckets=tuple(Bucket(b.ranges, b.listed) for b in step.buckets))
 
     program = rewritten(program, EngineStep, rebuild)
     return replace(program, tensorrt=tensorrt, report=replace(program.report, engines=engines, tensorrt=release))

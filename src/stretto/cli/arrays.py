@@ -14,7 +14,7 @@ from stretto.cli.console import Output
 from stretto.errors import StrettoError, summarize
 from stretto.program.ports import Port, input_ports, leaves_from
 from stretto.program.signature import Signature, dtype_name
-from stretto.runtime.runner import from_numpy, to_numpy
+from stretto.runtime.arguments import from_numpy, to_numpy
 
 FORMATS = (".npy", ".npz", ".safetensors")
 

@@ -15,7 +15,7 @@ from stretto.archive.atomic import replacing
 from stretto.cli import arrays, models
 from stretto.cli.console import Exit, Output, table
 from stretto.cli.files import check_writable, traced_graphs
-from stretto.compiled import CompiledModule
+from stretto.compiled import CompiledModule, notes_of, runner_of
 from stretto.errors import StrettoError
 from stretto.integrations import plan
 from stretto.integrations.triton_server.outputs import output_ports
@@ -56,7 +56,7 @@ def compile_model(
     options["specialize"] = list(map(models.parse_sizes, options["specialize"])) or True
     options["calibration"] = options["calibration"] and [arrays.read([file]) for file in options["calibration"]]
     fast = stretto.compile(model.source, args, kwargs, shapes=shapes, **options)
-    fast._notes["source"] = model.spec
+    notes_of(fast)["source"] = model.spec
     with out.working(f"Saving {output}"):
         fast.save(output, portable=portable)
     size = output.expanduser().stat().st_size
@@ -77,9 +77,9 @@ def run_model(
     if output:
         arrays.check_format(check_writable(output, file, *inputs))
     fast = load(out, file, allow_ops)
-    signature = fast._program.signature
+    signature = runner_of(fast).program.signature
     if random:
-        leaves = samples.sample(signature, samples.usual_point(fast._program))
+        leaves = samples.sample(signature, samples.usual_point(runner_of(fast).program))
     elif not inputs and signature.inputs:
         usage = "; ".join(fast.report.inputs)
         raise StrettoError(f"The model takes ({usage}). Give a file for each input, or --random to make them up.")
@@ -112,11 +112,11 @@ def verify_model(
 ) -> None:
     fast = load(out, file, allow_ops)
     if spec is None:
-        spec = fast._notes.get("source")
+        spec = notes_of(fast).get("source")
         if spec is None or models.is_code(spec):  # Code runs only where the user names it.
             command = shlex.join(["stretto", "verify", str(file), spec or "MODEL"])
             raise StrettoError(f"Name the model to compare with, as in `{command}`.")
-    signature = fast._program.signature
+    signature = runner_of(fast).program.signature
     calls = [as_call(signature, arrays.read_call(out, signature, inputs))] if inputs else None
     with out.working(f"Loading {spec}"):
         source = models.load(spec).source

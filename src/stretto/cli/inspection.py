@@ -16,12 +16,13 @@ from stretto.cli import arrays, page, timing
 from stretto.cli.commands import load
 from stretto.cli.console import Output, table
 from stretto.cli.files import check_writable, traced_graphs
+from stretto.compiled import runner_of
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, leaves
 from stretto.program.ports import output_names
 from stretto.program.report import EngineReport
-from stretto.program.steps import Program, Variant
+from stretto.program.steps import ControlStep, Program, Variant
 from stretto.targets.interface import Slot
 from stretto.targets.pytorch.step import TorchStep
 from stretto.targets.tensorrt.step import EngineStep
@@ -50,12 +51,15 @@ def inspect_model(
     program, times, profiled = saved.program, dict[EngineStep, dict[str, float]](), None
     if profile:
         fast = load(out, file, allow_ops)
-        program, signature = fast._program, fast._program.signature
+        program, signature = runner_of(fast).program, runner_of(fast).program.signature
         given = arrays.read_call(out, signature, inputs) if inputs else None
         call = given or samples.sample(signature, samples.usual_point(program))
         with out.working("Timing each layer"):
             times = timing.profile(fast, call)
-        profiled = {"gpu": torch.cuda.get_device_name(fast._device), "inputs": samples.describe_call(signature, call)}
+        profiled = {
+            "gpu": torch.cuda.get_device_name(runner_of(fast).device),
+            "inputs": samples.describe_call(signature, call),
+        }
     facts = {
         "file": file.name,
         "bytes": file.expanduser().stat().st_size,
@@ -123,6 +127,7 @@ class _Outline:
                 reasons = dict.fromkeys(f.reason for f in self.program.report.fallbacks if f.op == str(step.op))
                 made = self.add("pytorch", str(step.op), reads(_slots(step.args)), lines=list(reasons))
             else:
+                assert isinstance(step, ControlStep)
                 title, what = _CONTROL[step.kind]
                 start = self.add("pytorch", title, reads(_slots(step.args)), lines=[what])
                 inputs = dict.fromkeys(range(len(step.args) - (step.kind == "cond")), start)

@@ -14,13 +14,13 @@ from rich.progress import track
 from stretto.cli import arrays, models
 from stretto.cli.commands import load
 from stretto.cli.console import Output, table
-from stretto.compiled import CompiledModule
+from stretto.compiled import CompiledModule, runner_of
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Point, evaluate_shape
 from stretto.program.ports import as_call
 from stretto.runtime.calls import copied
-from stretto.runtime.executor import EngineCall, Executor
+from stretto.runtime.loading import EngineCall, Loader
 from stretto.targets.tensorrt.execution import ALIGNMENT, Context, LoadedPlan
 from stretto.targets.tensorrt.profile import layer_times
 from stretto.targets.tensorrt.step import EngineStep
@@ -53,23 +53,25 @@ def bench_model(
 ) -> None:
     need_gpu("`stretto bench`")
     fast = load(out, file, allow_ops)
-    signature = fast._program.signature
-    source = against and runnable(models.load(against).source, signature).module.to(fast._device)
+    signature = runner_of(fast).program.signature
+    source = against and runnable(models.load(against).source, signature).module.to(runner_of(fast).device)
     if inputs:
         calls = {"given": arrays.read_call(out, signature, inputs)}
     else:
-        calls = {label: samples.sample(signature, point) for label, point in samples.points(fast._program).items()}
+        calls = {
+            label: samples.sample(signature, point) for label, point in samples.points(runner_of(fast).program).items()
+        }
     rows = []
     quiet = not out.stderr.is_terminal
     for label, leaves in track(calls.items(), "Timing", console=out.stderr, transient=True, disable=quiet):
-        args, kwargs = as_call(signature, copied(leaves, fast._device))
+        args, kwargs = as_call(signature, copied(leaves, runner_of(fast).device))
         row = {"label": label, "inputs": samples.describe_call(signature, leaves)}
         with torch.no_grad():
             times = _latency(partial(fast, *args, **kwargs), count)
             if isinstance(source, torch.nn.Module):
                 times["pytorch_median_ms"] = _latency(partial(source, *args, **kwargs), count)["median_ms"]
         rows.append(row | times)
-    gpu, headings = torch.cuda.get_device_name(fast._device), ["Shapes", "Inputs", "Median", "p90", "p99"]
+    gpu, headings = torch.cuda.get_device_name(runner_of(fast).device), ["Shapes", "Inputs", "Median", "p90", "p99"]
     shown = ([f"{cell:.3f} ms" if isinstance(cell, float) else cell for cell in row.values()] for row in rows)
     out.result(
         {"gpu": gpu, "tensorrt": fast.report.tensorrt, "calls": count, "results": rows},
@@ -80,7 +82,7 @@ def bench_model(
 
 def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[str, float]]:
     """For each engine that a call runs, the median milliseconds of each of its layers."""
-    program, device = fast._program, fast._device
+    program, device = runner_of(fast).program, runner_of(fast).device
     point = program.signature.bind(leaves)
     variant = next((v for v in program.variants if sizes.evaluate(v.condition, point)), None)
     if variant is None:
@@ -108,5 +110,5 @@ def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[st
 
         return call
 
-    Executor(variant, fast._state, device, start)(copied(leaves, device), point, None)
+    Loader(runner_of(fast).state, device)(variant, start)(copied(leaves, device), point, None)
     return found

@@ -12,7 +12,7 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Point
 from stretto.program.steps import Program
 from stretto.runtime.calls import copied
-from stretto.runtime.executor import EngineCall, Executor
+from stretto.runtime.loading import EngineCall, Loader
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer
@@ -81,7 +81,7 @@ def calibrate(program: Program, calls: Iterable[list[Any]], device: torch.device
         return call
 
     state = {name: value.to(device, copy=True) for name, value in program.state.items()}
-    executors = [Executor(variant, state, device, load) for variant in program.variants]
+    executors = [Loader(state, device)(variant, load) for variant in program.variants]
     count = 0
     for count, leaves in enumerate(calls, 1):
         point = program.signature.bind(leaves)

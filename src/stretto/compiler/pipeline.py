@@ -8,7 +8,6 @@ import torch
 
 from stretto.compiler.calibration import Calibration, calibrate
 from stretto.compiler.options import Options
-from stretto.compiler.progress import Announce, progress
 from stretto.compiler.quantization import summary
 from stretto.compiler.variants import Compilation
 from stretto.errors import StrettoError
@@ -18,6 +17,7 @@ from stretto.frontends.torch.trace import without_autocast
 from stretto.program.report import Report
 from stretto.program.signature import Signature
 from stretto.program.steps import Program
+from stretto.progress import Announce, progress
 from stretto.runtime.store import Store
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes

@@ -22,7 +22,7 @@ from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.capture import Capture, Path
 from stretto.frontends.torch.source import Source
 from stretto.graph.aten import Var
-from stretto.runtime.runner import from_numpy
+from stretto.runtime.arguments import from_numpy
 
 Weights = torch.nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 

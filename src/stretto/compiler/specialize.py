@@ -1,16 +1,13 @@
-"""Static engines for the sizes that the user lists. They run faster than a dynamic one does there."""
+"""Reads the sizes that the user lists in `specialize`. Each gets a bucket of its own, which needs no padding."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from stretto.errors import StrettoError
-from stretto.frontends.torch.capture import Capture
-from stretto.graph import sizes
 from stretto.graph.sizes import Symbol
 
 MAX_LISTED = 16
-"""Each listed size holds the weights again."""
+"""Listed sizes are outside the memory budget of buckets."""
 
 
 def _point(entry: Any, symbols: Sequence[Symbol]) -> dict[str, int]:
@@ -30,17 +27,11 @@ def _point(entry: Any, symbols: Sequence[Symbol]) -> dict[str, int]:
     return point
 
 
-def with_specialized(captured: Capture, symbols: Sequence[Symbol], listed: Any) -> Capture:
-    """`captured`, with a path of its own in front for each listed set of sizes."""
+def listed_points(symbols: Sequence[Symbol], listed: Any) -> tuple[dict[str, int], ...]:
+    """The `specialize` option, checked, as values of symbols."""
     if isinstance(listed, bool):
-        return captured
+        return ()
     entries = listed if isinstance(listed, list | tuple) else [listed]
     if len(entries) > MAX_LISTED:
         raise StrettoError(f"`specialize` lists {len(entries)} sizes. List at most {MAX_LISTED}.")
-    paths = []
-    for point in (_point(entry, symbols) for entry in entries):
-        fixed = sizes.all_of(sizes.apply("eq", s, point[s.name]) for s in symbols if s.name in point)
-        for path in captured.paths:
-            if (rest := sizes.substitute(path.condition, point)) is not False:
-                paths.append(replace(path, graph=path.graph.substituted(point), condition=sizes.all_of([fixed, rest])))
-    return replace(captured, paths=[*paths, *captured.paths])
+    return tuple(_point(entry, symbols) for entry in entries)

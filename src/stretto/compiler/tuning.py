@@ -47,7 +47,8 @@ class Change:
 class _Trial:
     def __init__(self, program: Program, compiler: Compiler, leaves: list[Any], device: torch.device) -> None:
         args, kwargs = as_call(program.signature, copied(leaves, device))
-        runner = Runner(program, device=device, store=compiler.store, adapt=False)
+        at_example = replace(program, listed=(program.signature.bind(leaves),))  # As the buckets will run it.
+        runner = Runner(at_example, device=device, store=compiler.store, adapt=False)
         self.call: Callable[[], Any] = lambda: runner(*args, **kwargs)
 
     def results(self) -> list[torch.Tensor]:

@@ -11,9 +11,7 @@ from stretto.compiler.decompose import Decomposer
 from stretto.compiler.lowering import lower
 from stretto.compiler.options import HALF_TYPES, Options, selects
 from stretto.compiler.partition import partition
-from stretto.compiler.progress import Announce
 from stretto.compiler.quantization import quantized
-from stretto.compiler.trial import is_miscompiled
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Path
 from stretto.graph.aten import AtenGraph, Node
@@ -24,9 +22,12 @@ from stretto.graph.rewrites import choosing
 from stretto.program.report import EngineReport, Fallback
 from stretto.program.steps import Variant
 from stretto.program.tree import LEAF
+from stretto.progress import Announce
 from stretto.runtime.store import Store, plan_for
+from stretto.runtime.trial import is_miscompiled
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Graph
+from stretto.targets.tensorrt.padding import padding_of
 from stretto.targets.tensorrt.step import EngineStep
 
 MAX_ATTEMPTS = 12
@@ -133,6 +134,9 @@ class Compilation:
                 # Each op alone is known to be right, and smaller engines fuse less.
                 half = max(1, min(attempt.longest, sum(bool(layer.inputs) for layer in graph.layers)) // 2)
                 return replace(attempt, longest=half, cause="its engines give wrong results when sizes vary")
+            if self.builds and graph.dynamic:
+                sources = {node.origin.name: node.origin.source for node in attempt.graph.walk()}
+                steps[index] = replace(built, padding=padding_of(graph, sources))
         self.found.add(found)
         return replace(variant, steps=tuple(steps))
 

@@ -247,6 +247,21 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     return _total(whole), _total(rest)
 
 
+def exact_quotient(whole: Size, part: Size) -> "Size | None":
+    """`whole / part` if the one is spelled as a multiple of the other, as `b * n + b` is of `n + 1`."""
+
+    def leading(size: Size) -> Size:
+        return _total([max(_terms(size).items(), key=lambda term: (len(term[0]), list(map(repr, term[0]))))])
+
+    quotient: Size = 0
+    while whole != 0:
+        term, rest = _divide(leading(whole), leading(part))
+        if rest != 0:
+            return None
+        quotient, whole = quotient + term, whole - term * part
+    return quotient
+
+
 def _floordiv(dividend: Size, divisor: Size) -> Any:
     whole, rest = _divide(dividend, divisor)
     if rest == 0:

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from stretto.targets.tensorrt.step import Unpadded
+from stretto.targets.tensorrt.step import Ranges, Unpadded
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,16 @@ class Report:
         text = io.StringIO()
         Console(file=text, width=160, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
+
+
+def describe(ranges: Ranges) -> str:
+    """Ranges as they are written in `shapes`. A size that must be a multiple of 32 is a symbol named "size/32"."""
+    parts = []
+    for symbol, low, top in ranges:
+        name, slash, step = symbol.partition("/")
+        low_size, top_size = low * int(step or 1), top * int(step or 1)
+        parts.append(f"{name}={low_size}" + f"..{top_size}{slash}{step}" * (low < top))
+    return ", ".join(parts)
 
 
 def _table(headings: list[str], rows: list[list[object]]) -> Table:

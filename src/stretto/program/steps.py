@@ -8,11 +8,11 @@ import torch
 
 from stretto.graph.aten import leaves
 from stretto.graph.sizes import Condition
-from stretto.program.report import Report
+from stretto.program.report import BucketReport, EngineReport, Report, describe
 from stretto.program.signature import Signature
 from stretto.program.tree import Tree
 from stretto.targets.interface import Slot, Step
-from stretto.targets.tensorrt.step import EngineStep
+from stretto.targets.tensorrt.step import Bucket, EngineStep
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,3 +77,34 @@ class Program:
     tensorrt: str
     """The module that built the plans."""
     report: Report
+    listed: tuple[dict[str, int], ...] = ()
+    """The sizes in `specialize`, by symbol."""
+    buckets: bool | None = None
+    """Whether to cover the range with buckets. None does so on a GPU."""
+
+    def _buckets(self) -> Iterator[tuple[int, Bucket]]:
+        """Each with its engine's place in the report, which has them in the order of building and not of running."""
+        unclaimed = dict(enumerate(self.report.engines))
+        for step in (step for variant in self.variants for step in variant.engines()):
+            number = next((n for n, engine in unclaimed.items() if engine.plan_bytes == len(step.plan)), 0)
+            unclaimed.pop(number, None)
+            yield from ((number, bucket) for bucket in step.buckets)
+
+    def listed_engines(self) -> list[EngineReport]:
+        """The static engines that `specialize` asked for."""
+        return [
+            replace(self.report.engines[n], plan_bytes=len(b.plan), build_seconds=0, condition=describe(b.ranges))
+            for n, b in self._buckets()
+            if b.listed
+        ]
+
+    def reporting_buckets(self, notes: Iterable[str]) -> "Program":
+        """The program with a report that lists its buckets, and the sizes that cannot be padded."""
+        paddings = (step.padding for variant in self.variants for step in variant.engines() if step.padding)
+        report = replace(
+            self.report,
+            buckets=tuple(BucketReport(number, describe(bucket.ranges)) for number, bucket in self._buckets()),
+            unpadded=tuple(dict.fromkeys(entry for padding in paddings for entry in padding.unpadded)),
+            notes=tuple(dict.fromkeys([*self.report.notes, *notes])),
+        )
+        return replace(self, report=report)

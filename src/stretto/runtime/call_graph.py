@@ -10,15 +10,12 @@ from typing import Any
 import torch
 
 from stretto import compat
-from stretto.program.steps import Variant
 from stretto.program.tree import Tree
 from stretto.runtime.cuda_graph import CudaGraph
-from stretto.runtime.lane import Lane
-from stretto.targets.pytorch.step import TorchStep
-from stretto.targets.tensorrt.step import EngineStep
+from stretto.runtime.workspace import Workspace
 
-MAX_SHORTCUTS = 8
-PATIENCE = 3
+PATIENCE, WITHIN = 3, 8
+"""A call is recorded once it has come so many times before, each within so many calls of the last."""
 
 
 def fingerprint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
@@ -37,29 +34,17 @@ def fingerprint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...
     return tuple(key)
 
 
-def recordable(variant: Variant) -> bool:
-    """Whether every step only launches kernels, and the same ones each time."""
-
-    def steady(step: Any) -> bool:
-        if not isinstance(step, TorchStep):
-            return isinstance(step, EngineStep) and not step.outline.has_control_flow
-        builtin = step.op.namespace == "aten" and compat.has_gpu_kernel(step.op)
-        return builtin and not step.measures and torch.Tag.nondeterministic_seeded not in step.op.tags
-
-    return bool(variant.steps) and variant.tree.kind != "effects" and all(map(steady, variant.steps))
-
-
 class CallGraph:
-    def __init__(self, run: Callable[[], list[Any]], tree: Tree, lane: Lane) -> None:
+    def __init__(self, run: Callable[[], list[Any]], tree: Tree, workspace: Workspace) -> None:
         """Record `run`, which gives the leaves of `tree`."""
-        self.lane, self._tree = lane, tree
+        self._tree = tree
         self._outputs: list[Any] = []
-        already = len(lane.pinned)
+        already = len(workspace.pinned)
         try:
-            with compat.private_pool(lane.index, owner=self):
+            with compat.private_pool(workspace.index, owner=self):
                 self.graph = CudaGraph(lambda: self._outputs.extend(run()))
         finally:
-            self._pinned, lane.pinned[already:] = lane.pinned[already:], []
+            self._pinned, workspace.pinned[already:] = workspace.pinned[already:], []
         self._tensors = {id(x): x for x in self._outputs if isinstance(x, torch.Tensor)}
 
     def results(self) -> Any:

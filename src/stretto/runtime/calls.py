@@ -8,7 +8,7 @@ import torch
 
 from stretto.errors import StrettoError
 from stretto.program.signature import Signature
-from stretto.runtime.runner import from_numpy
+from stretto.runtime.arguments import from_numpy
 
 
 def read_calls(signature: Signature, calls: Any) -> Iterator[list[Any]]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from cuda.bindings import driver
 
@@ -28,6 +29,15 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def _capture_stream(device: int) -> torch.cuda.Stream:
     handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
     return torch.cuda.ExternalStream(int(handle), device)
+
+
+def write_numbers(address: int, numbers: np.ndarray[Any, Any], stream: int, capturing: bool) -> None:
+    """Enqueue a write of a few numbers to the GPU, without waiting for the stream."""
+    if not capturing:
+        _checked(driver.cuMemcpyHtoDAsync(address, numbers.ctypes.data, numbers.nbytes, stream))
+        return
+    for index, word in enumerate(numbers.view(np.uint32).tolist()):  # A graph would read a copy's source when it runs.
+        _checked(driver.cuMemsetD32Async(address + 4 * index, word, 1, stream))
 
 
 class CudaGraph:

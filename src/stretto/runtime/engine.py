@@ -1,120 +1,165 @@
-"""Runs one engine on a GPU: on the caller's stream, from a CUDA graph once a shape comes back."""
+"""Runs one engine in one workspace: on the bucket for a call's sizes, or else on the plan for the whole range."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.graph.sizes import Point, evaluate_shape
-from stretto.runtime.cuda_graph import CudaGraph
-from stretto.runtime.lane import Lane, Recurring
-from stretto.runtime.store import Store, load_plan
+from stretto.runtime.plans import Plan
+from stretto.runtime.staging import Route, Staged, bytes_needed
+from stretto.runtime.table import BucketTable
+from stretto.runtime.workspace import Workspace
 from stretto.targets.tensorrt.execution import ALIGNMENT, Context
-from stretto.targets.tensorrt.layers.graph import Tensor
-from stretto.targets.tensorrt.step import EngineStep
 
-MAX_REPLAYS = 16
-"""How many shapes keep a CUDA graph, with its context and buffers."""
+MAX_ROUTES = 4096
 MIN_RESHAPES = 1000
 """How many changes of shape a context takes at least before it is replaced."""
 _BYTES_A_RESHAPE, _BYTES_A_CONTEXT = 500, 630_000
-"""At each change of shape, TensorRT-RTX 1.4 takes about the first in host memory for each product, and frees it with
-the context. The second it loses for good with each context."""
+"""At each change of shape, TensorRT takes about the first in host memory for each product, and frees it with the
+context. The second it loses for good with each context (`RESHAPING_LEAKS`)."""
 
-
-@dataclass(frozen=True)
-class Replay:
-    graph: CudaGraph
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
-    context: Context
-    """A graph holds the state of its context, so no other shape may use this one."""
+Count = Callable[[BucketTable, object, Point, bool], None]
+"""Takes note of a call: its table, key and point, and whether a bucket took it."""
 
 
 class Engine:
-    def __init__(self, step: EngineStep, tensorrt: str, lane: Lane, cuda_graphs: bool, store: Store | None) -> None:
-        self._graph, self._lane = step.graph, lane
+    def __init__(self, table: BucketTable, workspace: Workspace, cuda_graphs: bool, count: Count | None = None) -> None:
+        self._table, self._workspace, self._count = table, workspace, count if table.step.graph.dynamic else None
+        self._outline, self._dynamic = table.step.outline, table.step.graph.dynamic
         # A graph would record which branch was taken, or how often a loop ran.
-        self._steady = not step.outline.has_control_flow
-        self._cuda_graphs = cuda_graphs and self._steady
-        self._dynamic = step.graph.dynamic
-        self._plan, first = load_plan(step, tensorrt, lane.index, store)
-        self._general: Context | None = first
-        self._scratch = torch.empty(max(self._plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=lane.device)
+        self._cuda_graphs = cuda_graphs and not self._outline.has_control_flow
+        self._entries = table.entries
+        self._staged: dict[Plan, Staged] = {}
+        self._routes: dict[object, Route | None] = {}
+        self._context: Context | None = None
+        """The one for any shape."""
         self._last_key: object = None
         self._reshapes, self._contexts = 0, 1
-        self._products = step.outline.products
-        self._replays = Recurring[Replay](lane, MAX_REPLAYS, patience=int(self._dynamic))
+
+    def bytes_needed(self) -> int:
+        return max((bytes_needed(plan) for _, plan in self._entries if plan), default=0)
+
+    def warm_up(self) -> None:
+        """Do now all that the first call in each bucket would, so that no call waits for it."""
+        for bucket, plan in self._entries:
+            assert plan
+            self._stage(plan)
+            if not self._outline.has_control_flow:  # On made-up inputs, a loop might never end.
+                point = self._table.ladder.inside(bucket.ranges)
+                zeros = [self._allocate(plan, index, point).zero_() for index in range(len(plan.graph.inputs))]
+                self._run(Route(self._staged[plan], point), zeros)
+        if not self._table.is_complete():
+            self._workspace.memory(self._table.general().loaded.scratch_bytes)
 
     def __call__(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
         """Run on inputs of any device and strides. `key` stands for their shapes."""
-        replay = self._replays.get(key)
-        if torch.cuda.is_current_stream_capturing():
-            context = replay.context if replay else self._general_context(keep=not self._dynamic)
-            if not self._steady or not context.capturable(compat.raw_stream(self._lane.index)):
-                raise StrettoError("This engine waits for the GPU as it runs, so no CUDA graph can hold it.")
-            self._lane.pinned.append((context, self._scratch))
-            return self._launch(context, inputs, point)
-        if replay is not None:
-            for buffer, tensor in zip(replay.inputs, inputs, strict=True):
-                buffer.copy_(tensor)
-            replay.graph.launch(compat.raw_stream(self._lane.index))
-            return [output.clone() for output in replay.outputs]
-        if self._cuda_graphs and self._replays.admits(key):
-            return self._capture(inputs, point, key)
+        if self._entries is not self._table.entries or len(self._routes) >= MAX_ROUTES:
+            self._entries, self._routes = self._table.entries, {}
+        capturing = torch.cuda.is_current_stream_capturing()
+        if key not in self._routes:
+            self._routes[key] = self._route(point, capturing)
+        route = self._routes[key]
+        if capturing:
+            return self._run_captured(route or self._workspace.graphs.get((self._table, key)), inputs, point)
+        results = self._run_dynamic(inputs, point, key) if route is None else self._run(route, inputs, point)
+        if self._count:
+            self._count(self._table, key, point, route is not None)
+        return results
+
+    def _route(self, point: Point, capturing: bool) -> Route | None:
+        found = self._table.find(point)
+        plan = found[1] if found else None if self._dynamic else self._table.general()
+        if plan and capturing and plan not in self._staged:
+            raise StrettoError("Call the model once at these sizes before you capture it in a CUDA graph.")
+        return Route(self._stage(plan), point) if plan else None
+
+    def _stage(self, plan: Plan) -> Staged:
+        if plan not in self._staged:
+            self._staged[plan] = Staged(plan, plan.context(), {}, self._workspace)
+        return self._staged[plan]
+
+    def _run(self, route: Route, inputs: Sequence[torch.Tensor], point: Point | None = None) -> list[torch.Tensor]:
+        staged = route.staged
+        if staged.graph is not None:
+            return route(inputs)
+        if not self._cuda_graphs and not staged.plan.pads and point is not None:
+            return self._run_in_place(staged.plan, staged.context, staged.scratch, inputs, point)
+        results = route(inputs)
+        self._cuda_graphs = self._cuda_graphs and staged.record()
+        return results
+
+    def _run_dynamic(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
+        plan, graphs = self._table.general(), self._workspace.graphs
+        if route := graphs.get((self._table, key)):
+            return self._run(route, inputs)
+        if self._cuda_graphs and graphs.admits((self._table, key), patience=1):
+            results = self._run(route := Route(Staged(plan, plan.context(), point, self._workspace), point), inputs)
+            self._workspace.drain()
+            graphs.put((self._table, key), route)
+            return results
         if key != self._last_key:
             self._last_key = key
-            self._count_reshape()
-        return self._launch(self._general_context(keep=True), inputs, point)
+            self._count_reshape(plan)
+        self._context = self._context or plan.context()
+        return self._run_in_place(plan, self._context, _span(self._scratch(plan)), inputs, point)
 
-    def _count_reshape(self) -> None:
+    def _count_reshape(self, plan: Plan) -> None:
         """Replace the context once it holds what replacing has lost so far, so that growth slows as a square root."""
         self._reshapes += 1
-        held = self._reshapes * self._products * _BYTES_A_RESHAPE
-        if self._plan.library.rtx and self._reshapes > MIN_RESHAPES and held > self._contexts * _BYTES_A_CONTEXT:
-            self._lane.drain()
-            self._general, self._reshapes, self._contexts = None, 0, self._contexts + 1
+        held = self._reshapes * self._outline.products * _BYTES_A_RESHAPE
+        if plan.loaded.library.rtx and self._reshapes > MIN_RESHAPES and held > self._contexts * _BYTES_A_CONTEXT:
+            self._workspace.drain()
+            self._context, self._reshapes, self._contexts = None, 0, self._contexts + 1
 
-    def _general_context(self, keep: bool) -> Context:
-        """The context for any shape. Unless kept, it is the caller's from now on."""
-        context = self._general or Context(self._plan)
-        self._general = context if keep else None
-        return context
+    def _run_captured(self, route: Route | None, inputs: Sequence[torch.Tensor], point: Point) -> list[torch.Tensor]:
+        """Enqueue into a CUDA graph that someone else is recording."""
+        if route:
+            plan, context, memory, scratch = (
+                route.staged.plan,
+                route.staged.context,
+                route.staged.memory,
+                route.staged.scratch,
+            )
+        else:  # The graph holds the context's state, so the context is the graph's from now on.
+            plan = self._table.general()
+            context, self._context = self._context or plan.context(), None
+            scratch = _span(memory := self._scratch(plan))
+        if self._outline.has_control_flow or not context.capturable(compat.raw_stream(self._workspace.index)):
+            raise StrettoError("This engine waits for the GPU as it runs, so no CUDA graph can hold it.")
+        self._workspace.pinned.append((context, memory))
+        if route and plan.pads:
+            return route(inputs, capturing=True)
+        return self._run_in_place(plan, context, scratch, inputs, point)
 
-    def _capture(self, inputs: Sequence[torch.Tensor], point: Point, key: object) -> list[torch.Tensor]:
-        context = Context(self._plan) if self._dynamic else self._general_context(keep=True)
-        with torch.inference_mode(False):  # The buffers are written in later calls, in any mode.
-            buffers = [self._allocate(t, point).copy_(x) for t, x in zip(self._graph.inputs, inputs, strict=True)]
-            outputs = self._launch(context, buffers, point)
-        if context.capturable(compat.raw_stream(self._lane.index)):
-            graph = CudaGraph(lambda: self._enqueue(context, buffers, outputs))
-            self._replays.items[key] = Replay(graph, buffers, outputs, context)
-        else:
-            self._cuda_graphs = False
-            self._lane.drain()
-        return [output.clone() for output in outputs]
+    def _scratch(self, plan: Plan) -> torch.Tensor:
+        return self._workspace.memory(max(plan.loaded.scratch_bytes, ALIGNMENT))
 
-    def _allocate(self, tensor: Tensor, point: Point) -> torch.Tensor:
-        shape = evaluate_shape(tensor.shape, point)
-        return torch.empty(shape, dtype=getattr(torch, tensor.dtype), device=self._lane.device)
+    def _allocate(self, plan: Plan, index: int, point: Point) -> torch.Tensor:
+        shape = evaluate_shape((*plan.graph.inputs, *plan.graph.outputs)[index].shape, point)
+        return torch.empty(shape, dtype=plan.dtypes[index], device=self._workspace.device)
 
-    def _launch(self, context: Context, inputs: Sequence[torch.Tensor], point: Point) -> list[torch.Tensor]:
+    def _run_in_place(
+        self, plan: Plan, context: Context, scratch: tuple[int, int], inputs: Sequence[torch.Tensor], point: Point
+    ) -> list[torch.Tensor]:
+        """With no padding, the plan can read the caller's tensors where they lie."""
         buffers = [
-            x if self._readable(x, tensor) else self._allocate(tensor, point).copy_(x)
-            for tensor, x in zip(self._graph.inputs, inputs, strict=True)
+            x if self._readable(x, plan.dtypes[index]) else self._allocate(plan, index, point).copy_(x)
+            for index, x in enumerate(inputs)
         ]
-        outputs = [self._allocate(tensor, point) for tensor in self._graph.outputs]
+        outputs = [self._allocate(plan, index, point) for index in range(len(inputs), len(plan.dtypes))]
         context.set_shapes([tuple(buffer.shape) for buffer in buffers])
-        self._enqueue(context, buffers, outputs)
+        # Any address stands in for the null one of an empty tensor, and for true sizes that nothing reads.
+        reads, writes = ([x.data_ptr() or scratch[0] for x in side] for side in (buffers, outputs))
+        reads += [scratch[0]] * bool(plan.true_sizes)
+        context.launch(reads, writes, scratch, compat.raw_stream(self._workspace.index))
         return outputs
 
-    def _readable(self, x: torch.Tensor, tensor: Tensor) -> bool:
-        placed = x.device == self._lane.device and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
-        return placed and x.dtype == getattr(torch, tensor.dtype) and not x.is_neg()
+    def _readable(self, x: torch.Tensor, dtype: torch.dtype) -> bool:
+        placed = x.device == self._workspace.device and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
+        return placed and x.dtype == dtype and not x.is_neg()
 
-    def _enqueue(self, context: Context, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        scratch = self._scratch.data_ptr()  # Also stands in for the null address of an empty tensor.
-        reads, writes = ([x.data_ptr() or scratch for x in side] for side in (inputs, outputs))
-        context.launch(reads, writes, (scratch, self._scratch.numel()), compat.raw_stream(self._lane.index))
+
+def _span(memory: torch.Tensor) -> tuple[int, int]:
+    return memory.data_ptr(), memory.numel()

@@ -1,10 +1,10 @@
-"""Takes a call apart, picks the variant for its sizes, and puts the results together."""
+"""Takes a call apart, picks the variant for its sizes and the workspace for its stream, and runs it."""
 
 import threading
 import warnings
-from collections.abc import Hashable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,29 +15,43 @@ from stretto import compat
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph import sizes
 from stretto.program.objects import with_effects
-from stretto.program.steps import Program, Variant
-from stretto.runtime.call_graph import MAX_SHORTCUTS, PATIENCE, CallGraph, fingerprint, recordable
+from stretto.program.steps import Program
+from stretto.runtime import bucketing
+from stretto.runtime.arguments import take_apart, to_numpy
+from stretto.runtime.call_graph import PATIENCE, WITHIN, CallGraph, fingerprint
 from stretto.runtime.engine import Engine
-from stretto.runtime.executor import EngineCall, Executor, reference_engine
-from stretto.runtime.hot import HotSizes
-from stretto.runtime.lane import Lane, Recurring
+from stretto.runtime.evaluated import evaluated_engine
+from stretto.runtime.executor import Executor
+from stretto.runtime.loading import Loader
+from stretto.runtime.refinement import Refiner
 from stretto.runtime.store import Store
-from stretto.targets.tensorrt.step import EngineStep
+from stretto.runtime.table import BucketTable, Site
+from stretto.runtime.workspace import Workspace
 
 MAX_BINDINGS = 4096
+MAX_WORKSPACES = 8
 
 
 @dataclass
 class Binding:
     """How calls at one set of sizes are run."""
 
-    executor: Executor
+    variant: int
     point: dict[str, int]
     key: tuple[int, ...]
     recordable: bool
 
 
-class Runner(torch.nn.Module):
+@dataclass(frozen=True, eq=False)
+class _Copy:
+    """A way to run each variant. On a GPU there is one for each workspace."""
+
+    executors: list[Executor]
+    lock: Any
+    workspace: Workspace | None = None
+
+
+class Runner:
     def __init__(
         self,
         program: Program,
@@ -47,161 +61,202 @@ class Runner(torch.nn.Module):
         store: Store | None = None,
         adapt: bool = True,
     ) -> None:
-        super().__init__()
+        """Unless it may `adapt`, it builds only the buckets that the program asks for."""
         if not torch.cuda.is_available():
             device = torch.device("cpu")
         elif device is None or device.type != "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
-        self._program, self._device, self._cuda_graphs, self._store = program, device, cuda_graphs, store
-        self._warned = device.type == "cuda"
+        self.program, self.device, self.cuda_graphs, self.store, self.adapt = program, device, cuda_graphs, store, adapt
+        self._copies: list[_Copy] = []
+        self._on_gpu = self._warned = device.type == "cuda"
         self._bindings: dict[object, Binding] = {}
-        self._turn = threading.RLock()
-        self._lane = Lane(device) if device.type == "cuda" else None
-        self._shortcuts = self._hot = None
-        if self._lane:
-            self._shortcuts = Recurring[tuple[CallGraph, Binding]](self._lane, MAX_SHORTCUTS, PATIENCE)
-            self._hot = (
-                HotSizes(program.tensorrt, device, store)
-                if adapt and any(s.graph.dynamic for v in program.variants for s in v.engines())
-                else None
+        self._by_stream: dict[int, _Copy] = {}
+        self._assigning = threading.RLock()
+        self._successor: Runner | None = None
+        site = Site(program.tensorrt, device, store)
+        self.tables = {
+            s: BucketTable(s, variant.condition, site) for variant in program.variants for s in variant.engines()
+        }
+        by_default = self._on_gpu and adapt and program.buckets is not False
+        self.refiner = Refiner(list(self.tables.values())) if by_default else None
+        with torch.inference_mode(False), self._on_device():
+            self.state = {name: value.to(device, copy=True) for name, value in program.state.items()}
+            self._load = Loader(self.state, device)
+            self._notes = bucketing.fill(
+                list(self.tables.values()), program.listed, by_default or bool(program.buckets)
             )
-        with torch.inference_mode(False):
-            self._state = {name: value.to(device, copy=True) for name, value in program.state.items()}
-        self._executors = [self._executor(variant) for variant in program.variants]
-        self.eval()
+            self._latest = self._new_copy(warm=True)
 
     def __del__(self) -> None:
-        if lane := getattr(self, "_lane", None):
-            with suppress(Exception):  # CUDA may be gone already, at exit.
-                lane.drain()
+        with suppress(Exception):  # CUDA may be gone already, at exit.
+            for workspace in self.workspaces:
+                workspace.drain()
+
+    @property
+    def workspaces(self) -> list[Workspace]:
+        return [copy.workspace for copy in self._copies if copy.workspace]
 
     def _on_device(self) -> Any:
-        return torch.cuda.device(self._device) if self._lane else nullcontext()
+        elsewhere = self._on_gpu and torch.cuda.current_device() != self.device.index
+        return torch.cuda.device(self.device) if elsewhere else nullcontext()
 
-    def _executor(self, variant: Variant) -> Executor:
-        with torch.inference_mode(False), self._on_device():
-            return Executor(variant, self._state, self._device, self._load)
+    def _new_copy(self, warm: bool = False) -> _Copy:
+        workspace = Workspace(self.device) if self._on_gpu else None
+        count = self.refiner.count if self.refiner else None
+        engines: dict[Any, Any] = {
+            step: Engine(table, workspace, self.cuda_graphs, count) if workspace else evaluated_engine(table)
+            for step, table in self.tables.items()
+        }
+        executors = [self._load(variant, engines.__getitem__) for variant in self.program.variants]
+        if workspace:
+            workspace.memory(max((engine.bytes_needed() for engine in engines.values()), default=0))
+        if workspace and warm:
+            for engine in engines.values():
+                engine.warm_up()
+            workspace.drain()
+        self._copies.append(_Copy(executors, workspace.lock if workspace else threading.RLock(), workspace))
+        return self._copies[-1]
 
-    def _load(self, step: EngineStep) -> EngineCall:
-        if self._lane:
-            return Engine(step, self._program.tensorrt, self._lane, self._cuda_graphs, self._store)
-        return reference_engine(step)
+    def _copy_for(self, stream: int) -> _Copy:
+        """A stream takes over a workspace that is idle. If none is, calls overlap, and so it gets a new one."""
+        with self._assigning:
+            if stream not in self._by_stream:
+                by_age = list(self._by_stream.values()) or self._copies
+                copy = next((c for c in by_age if c.workspace and c.workspace.is_idle()), None)
+                if copy is None and self._may_overlap():
+                    with torch.inference_mode(False), self._on_device(), suppress(torch.OutOfMemoryError):
+                        copy = self._new_copy()
+                copy = copy or by_age[0]
+                self._by_stream = {s: c for s, c in self._by_stream.items() if c is not copy} | {stream: copy}
+            return self._by_stream[stream]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._shortcuts is None or not self._cuda_graphs or torch.cuda.is_current_stream_capturing():
-            return self._run(args, kwargs, None)
-        key = fingerprint(args, kwargs)
-        with self._turn:
-            if found := self._shortcuts.get(key):
-                shortcut, binding = found
-                shortcut.graph.launch(shortcut.lane.join())
-                results = shortcut.results()  # From here on the host's work overlaps the GPU's.
-                self._count(binding)
+    def _may_overlap(self) -> bool:
+        """Calls that update the model's buffers must stay in order."""
+        if self.state or self._successor or not self.tables or len(self._copies) >= MAX_WORKSPACES:
+            return False
+        held = [workspace.bytes_held for workspace in self.workspaces]
+        return sum(held[1:]) + max(held) <= bucketing.bytes_left(list(self.tables.values()))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._on_gpu or torch.cuda.is_current_stream_capturing():
+            return self._run(self._latest, args, kwargs, None, launches=False)
+        stream = compat.raw_stream(self.device.index)
+        copy = self._latest = self._by_stream.get(stream) or self._copy_for(stream)
+        workspace, refiner = copy.workspace, self.refiner
+        assert workspace
+        if refiner and refiner.ready:
+            with torch.inference_mode(False), self._on_device():
+                refiner.adopt()
+        if not self.cuda_graphs or (addresses := fingerprint(args, kwargs)) is None:
+            return self._run(copy, args, kwargs, None)
+        key = addresses, refiner and refiner.added
+        with workspace.lock:
+            if (found := workspace.graphs.get(key)) and not self._successor:
+                recorded, binding, tables = found
+                recorded.graph.launch(workspace.join())
+                results = recorded.results()  # From here on the host's work overlaps the GPU's.
+                if refiner:
+                    for table, served in tables:
+                        refiner.count(table, binding.key, binding.point, served)
                 return results
-        return self._run(args, kwargs, key)
+        return self._run(copy, args, kwargs, key)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], addresses: object) -> Any:
-        leaves, key, home = _take_apart(self._program.signature.flatten(args, kwargs))
+    def _run(self, copy: _Copy, args: Any, kwargs: dict[str, Any], addresses: object, launches: bool = True) -> Any:
+        leaves, key, home = take_apart(self.program.signature.flatten(args, kwargs))
         if not self._warned:
             self._warned = True
             warnings.warn(
                 "There is no usable GPU, so calls run on the slow reference evaluator, not on TensorRT.",
                 StrettoWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
-        with self._turn, self._on_device():
-            binding = self._bindings.get(key) or self._bind(leaves, key)
-            if self._lane and not torch.cuda.is_current_stream_capturing():
-                self._lane.join()
-                self._count(binding)
-            outputs = binding.executor(leaves, binding.point, binding.key)
-            if addresses and binding.recordable and home == self._device:
-                self._consider_shortcut(addresses, binding, leaves, outputs)
+        binding = self._bindings.get(key) or self._bind(leaves, key)
+        executor = copy.executors[binding.variant]
+        with copy.lock, self._on_device():
+            if self._successor:
+                return self._successor(*args, **kwargs)
+            if launches and copy.workspace:
+                copy.workspace.join()
+            outputs = executor(leaves, binding.point, binding.key)
+            if addresses and binding.recordable and home == self.device:
+                self._consider_recording(copy, addresses, binding, leaves, outputs)
         if home is np.ndarray:
             outputs = [to_numpy(x) if isinstance(x, torch.Tensor) else x for x in outputs]
-        elif home is not None and home != self._device:
+        elif home is not None and home != self.device:
             outputs = [x.to(home) if isinstance(x, torch.Tensor) else x for x in outputs]
-        tree = binding.executor.variant.tree
+        tree = executor.variant.tree
         result = tree.build(iter(outputs))
         if tree.kind == "effects":
-            return with_effects(result, dict(zip(self._program.signature.positional, args, strict=False)) | kwargs)
+            return with_effects(result, dict(zip(self.program.signature.positional, args, strict=False)) | kwargs)
         return result
 
-    def _consider_shortcut(self, addresses: object, binding: Binding, leaves: list[Any], outputs: list[Any]) -> None:
-        assert self._shortcuts and self._lane
-        if not self._shortcuts.admits(addresses):
+    def _consider_recording(
+        self, copy: _Copy, key: object, binding: Binding, leaves: list[Any], outputs: list[Any]
+    ) -> None:
+        workspace, executor = copy.workspace, copy.executors[binding.variant]
+        if not workspace or not workspace.graphs.admits(key, PATIENCE, WITHIN * max(1, len(self.tables))):
             return
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         # A graph would have to keep an input alive to return it, or a view of it.
         given = {compat.storage_id(x) for x in tensors}
-        if any(x.device != self._device for x in tensors) or any(
+        if any(x.device != self.device for x in tensors) or any(
             compat.storage_id(x) in given for x in outputs if isinstance(x, torch.Tensor) and x.layout is torch.strided
         ):
             binding.recordable = False
             return
-        run = partial(binding.executor, leaves, binding.point, binding.key)
         try:
-            self._shortcuts.items[addresses] = CallGraph(run, binding.executor.variant.tree, self._lane), binding
+            graph = CallGraph(partial(executor, leaves, binding.point, binding.key), executor.variant.tree, workspace)
         except (RuntimeError, StrettoError):  # A step waits for the GPU, which no graph can hold.
             binding.recordable = False
-
-    def _count(self, binding: Binding) -> None:
-        """Start on an engine for these sizes if they are hot, and switch to it once it is ready."""
-        if self._hot is None or self._shortcuts is None:
             return
-        if self._hot.count(binding.key):
-            self._hot.start(binding.key, binding.executor.variant, binding.point, self._executor)
-        elif (ready := self._hot.ready.get(binding.key, binding.executor)) is not binding.executor:
-            binding.executor = ready
-            self._shortcuts.clear()
+        tables = [self.tables[step] for step in executor.variant.engines() if step.graph.dynamic]
+        workspace.graphs.put(key, (graph, binding, [(table, bool(table.find(binding.point))) for table in tables]))
 
     def _bind(self, leaves: list[Any], key: object) -> Binding:
-        point = self._program.signature.bind(leaves)
-        for executor in self._executors:
+        point = self.program.signature.bind(leaves)
+        for index, executor in enumerate(self._copies[0].executors):
             if sizes.evaluate(executor.variant.condition, point):
                 if len(self._bindings) >= MAX_BINDINGS:
                     self._bindings.clear()
-                binding = Binding(executor, point, tuple(point.values()), recordable(executor.variant))
-                self._bindings[key] = binding
+                recordable = executor.recordable and executor.variant.tree.kind != "effects"
+                binding = self._bindings[key] = Binding(index, point, tuple(point.values()), recordable)
                 return binding
-        reasons = (reason for condition, reason in self._program.refusals if sizes.evaluate(condition, point))
-        needs = f"it was traced only where {self._executors[-1].variant.condition}"
+        reasons = (reason for condition, reason in self.program.refusals if sizes.evaluate(condition, point))
+        needs = f"it was traced only where {self.program.variants[-1].condition}"
         at = ", ".join(f"{name}={value}" for name, value in point.items())
         raise StrettoError(f"The model cannot run at {at}: {next(reasons, needs)}. Use other sizes.")
 
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """With no call in progress, on the host or on the GPU."""
+        with self._assigning, ExitStack() as locks:
+            for copy in self._copies:
+                locks.enter_context(copy.lock)
+            for workspace in self.workspaces:
+                workspace.drain()
+            yield
 
-def _take_apart(given: list[Any]) -> tuple[list[Any], tuple[Any, ...], Any]:
-    """The leaves as plain tensors, a key for their types, and the device or kind to answer in."""
-    leaves: list[Any] = []
-    key: list[Any] = []
-    home: Any = None
-    for leaf in given:
-        if isinstance(leaf, torch.Tensor):
-            if home is None or leaf.is_cuda:
-                home = leaf.device
-            leaves.append(leaf.detach() if leaf.requires_grad else leaf)
-        elif isinstance(leaf, np.ndarray):
-            home = home or np.ndarray
-            leaves.append(from_numpy(leaf))
-        else:
-            leaves.append(leaf)
-            key.append((type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)))
-            continue
-        tensor = leaves[-1]
-        key.append((tensor.shape, tensor.dtype, tensor.layout, tensor.is_meta))
-    return leaves, tuple(key), home
+    def with_buckets(self) -> Program:
+        """The program, with the buckets that it has by now."""
 
+        def now(step: Any) -> Any:
+            return replace(self.tables[step].step, buckets=self.tables[step].buckets)
 
-def from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    """The array's memory as a tensor, or a copy where PyTorch cannot share it."""
-    if not array.flags.writeable or not array.dtype.isnative or min(array.strides, default=0) < 0:
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    try:
-        return torch.from_numpy(array)
-    except TypeError as error:
-        raise StrettoError(f"A NumPy input has dtype {array.dtype}. Convert it to a numeric type.") from error
+        program = replace(self.program, variants=tuple(variant.with_engines(now) for variant in self.program.variants))
+        return program.reporting_buckets(self._notes)
 
+    def current(self) -> Program:
+        """The program as it stands, with its buffers as calls have left them."""
+        with self._paused():
+            return replace(self.with_buckets(), state={name: x.to("cpu", copy=True) for name, x in self.state.items()})
 
-def to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """NumPy has no bfloat16, so that becomes float32."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    def hand_over(self, successor: "Runner", buffers: Mapping[str, torch.Tensor]) -> None:
+        """Send all later calls to `successor`, which takes this one's state except for the given buffers."""
+        with self._paused():
+            for name, buffer in successor.state.items():
+                buffer.copy_(buffers.get(name, self.state[name]))
+            for workspace in self.workspaces:  # The caller's own CUDA graphs go on with the old weights.
+                successor.workspaces[0].pinned += workspace.pinned
+            if self._on_gpu:
+                torch.cuda.current_stream(self.device).synchronize()
+            self._successor = successor

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from stretto import weights
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.build.subgraphs import subgraphs
@@ -28,6 +29,10 @@ class Store(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, content: bytes) -> None: ...
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 @cache
@@ -56,7 +61,7 @@ def plan_for(graph: Graph, tensorrt: str, store: Store | None, awaited: bool = F
 @contextmanager
 def _compiling_kernels(graph: Graph, tensorrt: str) -> Iterator[None]:
     """Where there are cores and memory to spare, most of the graph's kernels are compiled during the block."""
-    helpers = min(MAX_HELPERS, len(os.sched_getaffinity(0)) // CORES_EACH)
+    helpers = min(MAX_HELPERS, cores() // CORES_EACH)
     parts = subgraphs(graph, helpers) if tensorrt == library.RTX and torch.cuda.is_available() else []
     if not parts or torch.cuda.mem_get_info()[0] < len(parts) * GPU_BYTES_EACH:
         yield
@@ -71,6 +76,7 @@ def load_plan(step: EngineStep, tensorrt: str, device: int, store: Store | None)
     key = f"kernels; {platform(tensorrt, device)}; {len(step.plan)}; {zlib.crc32(step.plan)}"
     stored = (store and store.get(key)) or b""
     plan = LoadedPlan(step.plan, tensorrt, [stored] if stored else _kernels.get(step.graph, ()))
+    weights.release(step.plan)
     context = Context(plan)
     if len(kernels := plan.kernel_bytes()) > len(stored):
         _kernels[step.graph] = [kernels]

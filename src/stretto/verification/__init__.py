@@ -13,7 +13,7 @@ import torch
 
 from stretto.archive.format import Saved
 from stretto.archive.walk import instances
-from stretto.compiled import CompiledModule
+from stretto.compiled import CompiledModule, recipe_of, runner_of
 from stretto.compiler.options import Options
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.capture import capture
@@ -23,8 +23,8 @@ from stretto.graph.passes.schedule import optimize
 from stretto.program.ports import as_call
 from stretto.program.signature import dtype_name
 from stretto.program.tree import Tree
+from stretto.runtime.arguments import from_numpy
 from stretto.runtime.calls import copied, read_calls
-from stretto.runtime.runner import from_numpy
 from stretto.targets.tensorrt.step import EngineStep
 from stretto.verification import probe, samples
 from stretto.verification.compare import default_tolerance, difference
@@ -56,7 +56,7 @@ def verify(
         raise StrettoError(f"`fast` is a {type(fast).__name__}. Pass the compiled model first, then its source.")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise StrettoError(f"`tolerance` is {tolerance}. Give a relative error, such as 0.01.")
-    program, on_gpu = fast._program, fast._device.type == "cuda"
+    program, on_gpu = runner_of(fast).program, runner_of(fast).device.type == "cuda"
     source = runnable(model, program.signature)
     if tolerance is None:
         graphs = [step.graph for step in instances(program, EngineStep)]
@@ -71,7 +71,7 @@ def verify(
             failing = leaves if failing is None and compared[-1].problem else failing
         if not compared:
             raise StrettoError("`calls` is empty. Give at least one, or leave it out to have them made up.")
-        ran_on = torch.cuda.get_device_name(fast._device) if on_gpu else "the reference evaluator"
+        ran_on = torch.cuda.get_device_name(runner_of(fast).device) if on_gpu else "the reference evaluator"
         result = Verification(compared, tolerance, ran_on)
         if failing is not None:
             raise MismatchError(_located(result, fast, traceable(model, source), failing))
@@ -79,9 +79,9 @@ def verify(
 
 
 def _calls(fast: CompiledModule, calls: Any) -> Iterator[tuple[str, list[Any]]]:
-    signature = fast._program.signature
+    signature = runner_of(fast).program.signature
     if calls is None:
-        for label, point in samples.points(fast._program).items():
+        for label, point in samples.points(runner_of(fast).program).items():
             yield label, samples.sample(signature, point)
         return
     for index, leaves in enumerate(read_calls(signature, calls)):
@@ -92,12 +92,16 @@ def _calls(fast: CompiledModule, calls: Any) -> Iterator[tuple[str, list[Any]]]:
 def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     """Start both models from the source's buffers, and leave both as they were. Gives those buffers."""
     held = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-    theirs = {name: held[name] for name, ours in fast._state.items() if name in held and held[name].shape == ours.shape}
-    saved = [(tensor, tensor.clone()) for tensor in (*fast._state.values(), *theirs.values())]
+    theirs = {
+        name: held[name]
+        for name, ours in runner_of(fast).state.items()
+        if name in held and held[name].shape == ours.shape
+    }
+    saved = [(tensor, tensor.clone()) for tensor in (*runner_of(fast).state.values(), *theirs.values())]
     try:
         for name, tensor in theirs.items():
-            fast._state[name].copy_(tensor)
-        with torch.random.fork_rng([fast._device] if fast._device.type == "cuda" else []):
+            runner_of(fast).state[name].copy_(tensor)
+        with torch.random.fork_rng([runner_of(fast).device] if runner_of(fast).device.type == "cuda" else []):
             yield theirs
     finally:
         for tensor, before in saved:
@@ -110,7 +114,7 @@ def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[
 def _compare(fast: CompiledModule, source: Source, label: str, leaves: list[Any], tolerance: float) -> Comparison:
     signature = source.signature
     inputs = samples.describe_call(signature, leaves)
-    ours, theirs = (as_call(signature, copied(leaves, device)) for device in (fast._device, source.device))
+    ours, theirs = (as_call(signature, copied(leaves, device)) for device in (runner_of(fast).device, source.device))
     with _same_state(fast, source.module) as buffers:
         torch.manual_seed(0)
         try:
@@ -129,7 +133,7 @@ def _compare(fast: CompiledModule, source: Source, label: str, leaves: list[Any]
             actual = dict(zip(expected, actual.values(), strict=True))
         after = dict(itertools.chain(source.module.named_parameters(), source.module.named_buffers()))
         pairs = [(name, actual[name], expected[name]) for name in expected]
-        pairs += [(f"buffer '{name}'", fast._state[name], after[name]) for name in buffers]
+        pairs += [(f"buffer '{name}'", runner_of(fast).state[name], after[name]) for name in buffers]
         found = [difference(*pair, tolerance) for pair in pairs]
     results = [x for name, x in expected.items() if name.startswith("result")]
     floats = [x for x in results if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
@@ -146,13 +150,13 @@ def _named(name: str, result: Any) -> dict[str, Any]:
 
 def _located(result: Verification, fast: CompiledModule, source: Source, leaves: Sequence[Any]) -> Verification:
     """`result`, with the op at fault or else what is known instead."""
-    program = fast._program
+    program = runner_of(fast).program
     point = program.signature.bind(leaves)
     variant = next(variant for variant in program.variants if sizes.evaluate(variant.condition, point))
     if not Saved(program).portable:
         return replace(result, note="To find the op at fault, compile again, or save with `portable=True`.")
     try:
-        options = fast._get_recipe().options
+        options = recipe_of(fast).options
     except StrettoError:  # Another version of Stretto saved it.
         options = Options(program.report.precision)
     try:
@@ -165,8 +169,8 @@ def _located(result: Verification, fast: CompiledModule, source: Source, leaves:
         return replace(result, note=f"No op can be named, as the source cannot be run op by op ({summarize(error)}).")
     counts = {node.origin.name: {expected[var].numel() for var in node.outputs} for node in graph.nodes}
     with _same_state(fast, source.module):
-        ours = copied(leaves, fast._device)
-        seen = probe.run_variant(program, variant, fast._state, fast._device, ours, point, counts)
+        ours = copied(leaves, runner_of(fast).device)
+        seen = probe.run_variant(program, variant, runner_of(fast).state, runner_of(fast).device, ours, point, counts)
     if found := first_divergence(graph, expected, seen, result.tolerance):
         return replace(result, culprit=explain(found, graph, expected, options))
     return replace(

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,9 +15,13 @@ from stretto.graph.aten import COND, WHILE_LOOP, AtenGraph, Var, map_leaves, run
 from stretto.graph.sizes import Expr, Point, Symbol
 from stretto.program.steps import ControlStep, Program, Variant
 from stretto.runtime.engine import Engine
-from stretto.runtime.executor import EngineCall, Executor, reference_engine
-from stretto.runtime.lane import Lane
+from stretto.runtime.evaluated import evaluated_engine
+from stretto.runtime.executor import Executor
+from stretto.runtime.loading import EngineCall, Loader
 from stretto.runtime.store import plan_for
+from stretto.runtime.table import BucketTable, Site
+from stretto.runtime.workspace import Workspace
+from stretto.targets.interface import LoadedStep, Step
 from stretto.targets.pytorch.step import TorchStep
 from stretto.targets.tensorrt.layers.graph import Graph, Tensor
 from stretto.targets.tensorrt.step import EngineStep
@@ -71,17 +76,17 @@ def _handed_on(graph: Graph, wanted: Callable[[str, Tensor], bool]) -> list[tupl
     ]
 
 
-class _Watched(Executor):
-    seen: Seen
+@dataclass(frozen=True)
+class _Watched:
+    """A step that PyTorch runs, whose results are kept."""
 
-    def _run_blocks(self, step: ControlStep, *rest: Any) -> list[Any]:
-        return self._note(COND if step.kind == "cond" else WHILE_LOOP, super()._run_blocks(step, *rest))
+    run: LoadedStep
+    seen: list[torch.Tensor]
+    recordable: bool = False
 
-    def _run_in_pytorch(self, step: TorchStep, *rest: Any) -> list[Any]:
-        return self._note(step.op, super()._run_in_pytorch(step, *rest))
-
-    def _note(self, op: Any, results: list[Any]) -> list[Any]:
-        self.seen[op] += [x.to(_CPU, copy=True) for x in results if isinstance(x, torch.Tensor)]
+    def __call__(self, slots: dict[int, Any], point: dict[str, Any], key: object) -> list[Any]:
+        results = self.run(slots, point, key)
+        self.seen.extend(x.to(_CPU, copy=True) for x in results if isinstance(x, torch.Tensor))
         return results
 
 
@@ -121,8 +126,16 @@ def run_variant(
 
         return call
 
-    executor = _Watched(variant, {name: value.clone() for name, value in state.items()}, device, load)
-    executor.seen = seen
+    loader = Loader({name: value.clone() for name, value in state.items()}, device)
+
+    def watched(step: Step) -> LoadedStep:
+        if isinstance(step, ControlStep):
+            return _Watched(loader.step(step, load), seen[COND if step.kind == "cond" else WHILE_LOOP])
+        return (
+            _Watched(loader.step(step, load), seen[step.op]) if isinstance(step, TorchStep) else loader.step(step, load)
+        )
+
+    executor = Executor(variant, loader.held(variant), watched)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         executor(leaves, dict(point), None)
     if device.type == "cuda":
@@ -131,10 +144,10 @@ def run_variant(
 
 
 def _engine(step: EngineStep, tensorrt: str, device: torch.device) -> EngineCall:
+    site = Site(tensorrt, device, None)
     if device.type == "cuda":
-        try:
-            return Engine(replace(step, plan=plan_for(step.graph, tensorrt, None)), tensorrt, Lane(device), False, None)
-        except BuildError:  # The evaluator still shows any fault that is not TensorRT's own.
-            pass
-    evaluate = reference_engine(step)
-    return lambda inputs, point, key: [x.to(device) for x in evaluate([x.cpu() for x in inputs], point, key)]
+        with suppress(BuildError):  # The evaluator still shows any fault that is not TensorRT's own.
+            built = replace(step, plan=plan_for(step.graph, tensorrt, None))
+            return Engine(BucketTable(built, True, site), Workspace(device), cuda_graphs=False)
+    evaluated = evaluated_engine(BucketTable(step, True, site))
+    return lambda inputs, point, key: [x.to(device) for x in evaluated([x.cpu() for x in inputs], point, key)]

@@ -12,7 +12,7 @@ from stretto.frontends.paddle.interpreter import OpError, Routine
 from stretto.frontends.paddle.program import Program, Type
 from stretto.frontends.paddle.simplify import simplify
 from stretto.frontends.paddle.values import Known, as_tensor, is_small, numbers
-from stretto.runtime.runner import from_numpy
+from stretto.runtime.arguments import from_numpy
 
 
 class PaddleModule(torch.nn.Module):

@@ -6,23 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stretto.graph import sizes
+from stretto.graph import grids, sizes
 from stretto.graph.sizes import Condition, Point, Size, Symbol
 
 Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
 MAX_POINTS = 1 << 16
-
-
-def _rounding(function: Any) -> Any:
-    return lambda x: function(x).astype(np.int64)
-
-
-_VECTORISED = sizes.FUNCTIONS | {
-    "min": np.minimum, "max": np.maximum, "not": np.logical_not, "where": np.where, "log2": np.log2,
-    "float": lambda x: x * 1.0, "trunc": _rounding(np.trunc), "floor": _rounding(np.floor),
-    "ceil": _rounding(np.ceil), "round": _rounding(np.rint),
-}  # fmt: skip
 
 
 def _sweep(symbol: Symbol, most: int) -> Any:
@@ -52,9 +41,7 @@ class Domain:
         self._columns = {s.name: np.concatenate([block[i] for block in filled]) for i, s in enumerate(symbols)}
 
     def _at_each_point(self, size: Size) -> np.ndarray[Any, Any]:
-        with np.errstate(all="ignore"):
-            values = sizes.evaluate(size, self._columns, _VECTORISED)
-        return np.broadcast_to(values, next(iter(self._columns.values())).shape)
+        return grids.evaluate(size, self._columns)
 
     def where(self, condition: Condition) -> Mask:
         return self._at_each_point(condition)

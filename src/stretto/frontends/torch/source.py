@@ -20,7 +20,7 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Size, Symbol
 from stretto.program.signature import Input, Signature, describe
 from stretto.program.tree import Tree
-from stretto.runtime.runner import from_numpy
+from stretto.runtime.arguments import from_numpy
 
 PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 """What may stand beside tensors in arguments and results."""

@@ -139,7 +139,7 @@ class Dispatcher:
 
     def _writes_to_shared_memory(self, build: Build, args: Sequence[Any]) -> bool:
         assert build.run is not None
-        written = {build.passed[slot] for variant in build.run._program.variants for slot in variant.writes}
+        written = {build.passed[slot] for variant in build.run.program.variants for slot in variant.writes}
         if not written:
             return False
         memories = Counter(compat.storage_id(args[index]) for index in self._graph.tensors)

@@ -12,7 +12,7 @@ import torch
 import triton_python_backend_utils as triton
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from stretto.compiled import load
+from stretto.compiled import load, runner_of
 from stretto.errors import StrettoError
 from stretto.program.ports import as_call, input_ports, leaves_from, named_outputs
 
@@ -26,7 +26,7 @@ class TritonPythonModel:
         device = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         file = Path(args["model_repository"], args["model_version"], "model.stretto")
         self._model = load(file, device=device, allow_ops=allowed.replace(",", " ").split())
-        self._signature = self._model._program.signature
+        self._signature = runner_of(self._model).program.signature
         self._ports = input_ports(self._signature)
         self._batching = int(config.get("max_batch_size", 0)) > 0
 

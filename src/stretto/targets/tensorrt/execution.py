@@ -7,6 +7,7 @@ from typing import Any
 from stretto.errors import StrettoError
 from stretto.targets.tensorrt.build.network import input_name, output_name
 from stretto.targets.tensorrt.library import Library, load
+from stretto.weights import Blob
 
 ALIGNMENT = 256
 
@@ -24,7 +25,7 @@ def _refusal(library: Library, what: str) -> StrettoError:
 
 
 class LoadedPlan:
-    def __init__(self, plan: bytes, module: str, kernels: Sequence[bytes] = ()) -> None:
+    def __init__(self, plan: Blob, module: str, kernels: Sequence[Blob] = ()) -> None:
         """`kernels` are what `kernel_bytes` gave before, for this plan or for parts of its graph."""
         self.library = load(module)
         self.library.errors.take()
@@ -59,6 +60,12 @@ class Context:
     def set_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
         for index, shape in enumerate(shapes):
             self._check(self._context.set_input_shape(input_name(index), shape), f"take shape {shape}")
+
+    def bind(self, first: int, addresses: Sequence[int], owner: object) -> None:
+        """Set the inputs from `first` on for good. `owner` keeps their memory alive."""
+        self._owner = owner
+        for index, address in enumerate(addresses, first):
+            self._context.set_tensor_address(input_name(index), address)
 
     def profile_with(self, profiler: Any) -> None:
         self._context.profiler = profiler

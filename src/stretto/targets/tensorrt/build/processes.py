@@ -9,11 +9,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from stretto.errors import BuildError, StrettoError
+from stretto.targets.tensorrt.build import jobs
+from stretto.targets.tensorrt.build.messages import send
 from stretto.targets.tensorrt.layers.graph import Graph
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels, unfused
 
@@ -21,15 +26,21 @@ _SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache
 """For a build process. NumPy's idle threads would spin on every core, and a third of a build is spent on memory."""
 
 
+Job = Callable[[jobs.Bench], Any]
+MAX_SECONDS = 900
+"""For one bucket. TensorRT never finishes compiling some kernels, and a bucket can be done without."""
+
+
 class _Worker:
     def __init__(self, module: str) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
+        self.log, self.weights = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         self.plan = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         """On disk, a plan takes no memory until TensorRT has let go of its own copies of the weights."""
         search_path = os.pathsep.join([str(Path(__file__).parents[4]), *filter(None, sys.path)])
+        files = [self.plan.fileno(), self.weights.fileno()]
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stretto.targets.tensorrt.build.worker", module, str(self.plan.fileno())],
-            pass_fds=[self.plan.fileno()],
+            [sys.executable, "-P", "-m", "stretto.targets.tensorrt.build.worker", module, *map(str, files)],
+            pass_fds=files,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -38,20 +49,24 @@ class _Worker:
             start_new_session=True,  # Ctrl-C reaches the parent, which decides.
         )
 
-    def exchange(self, graph: Graph, gpu: int | None = None) -> tuple[bytes, StrettoError | None]:
-        """The graph's plan, or with a `gpu`, the kernels that the plan compiles to there."""
+    def exchange(self, job: Job) -> Any:
+        """What the job returns or else has written, or its error. If the process dies, that is raised."""
         assert self.process.stdin and self.process.stdout
         try:
-            pickle.dump((graph, gpu), self.process.stdin, protocol=5)
-            self.process.stdin.flush()
-            error = pickle.load(self.process.stdout)
+            send(job, self.process.stdin, self.weights)
+            reply = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise self._cause_of_death() from None
+        except OSError as error:
+            raise StrettoError(
+                f"The weights cannot be written to a temporary file ({error}). Set TMPDIR elsewhere."
+            ) from error
+        self.weights.truncate(0)
         self.plan.seek(0)
         plan = self.plan.read()
         self.plan.seek(0)
         self.plan.truncate()
-        return plan, error
+        return plan if reply is None else reply
 
     def _cause_of_death(self) -> StrettoError:
         status = self.process.wait()
@@ -64,7 +79,7 @@ class _Worker:
 
     def stop(self) -> None:
         self.process.kill()
-        with contextlib.suppress(BrokenPipeError), self.log, self.plan, self.process:
+        with contextlib.suppress(OSError), self.log, self.plan, self.weights, self.process:
             pass
 
 
@@ -111,17 +126,70 @@ def build(graph: Graph, module: str) -> bytes:
     raise BuildError("it fuses two layers in a way that gives wrong results")
 
 
-def _build(graph: Graph, module: str) -> bytes:
+def _on_kept_worker(job: Job, module: str) -> Any:
     worker = _take(module)
     try:
-        plan, error = worker.exchange(graph)
+        reply = worker.exchange(job)
     except BaseException:
         worker.stop()
         raise
     _idle[module].append(worker)
-    if error:
-        raise error
-    return plan
+    return reply
+
+
+def _build(graph: Graph, module: str) -> bytes:
+    if isinstance(plan := _on_kept_worker(partial(jobs.write_plan, graph=graph), module), StrettoError):
+        raise plan
+    return plan  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _side_by_side(work: Sequence[Job], module: str, count: int) -> Iterator[Iterator[Any]]:
+    """Start the jobs in `count` new processes, which end with the block, since they may hold GPU memory."""
+    waiting, replies = deque(enumerate(work)), [Future[Any]() for _ in work]
+    workers: list[_Worker] = []
+
+    def serve(worker: _Worker) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                index, job = waiting.popleft()
+                try:
+                    if worker.process.poll() is not None:
+                        workers.append(worker := _Worker(module))
+                    (timer := threading.Timer(MAX_SECONDS, worker.process.kill)).daemon = True
+                    timer.start()
+                    try:
+                        replies[index].set_result(worker.exchange(job))
+                    finally:
+                        timer.cancel()
+                except StrettoError as error:
+                    replies[index].set_result(error)
+                except Exception as error:
+                    replies[index].set_exception(error)
+        worker.process.kill()
+
+    try:
+        for _ in range(count):
+            workers.append(_Worker(module))
+            threading.Thread(target=serve, args=(workers[-1],), daemon=True).start()
+        yield (reply.result() for reply in replies)
+    finally:
+        waiting.clear()
+        for worker in workers:
+            worker.stop()
+
+
+def each(work: Sequence[Job], module: str, count: int) -> Generator[Any, None, None]:
+    """Each job's result or error, in order, from `count` processes of their own or else from the kept one."""
+    if count:
+        with _side_by_side(work, module, count) as replies:
+            yield from replies
+        return
+    for job in work:
+        try:
+            yield _on_kept_worker(job, module)
+        except StrettoError as error:
+            yield error
 
 
 @contextlib.contextmanager
@@ -131,20 +199,7 @@ def compiling_kernels(graphs: Sequence[Graph], module: str, gpu: int) -> Iterato
     A graph that fails is left out, since a kernel that is missing is only compiled later.
     """
     kernels: list[bytes] = []
-
-    def ask(worker: _Worker, graph: Graph) -> None:
-        with contextlib.suppress(StrettoError, ValueError):  # The second is for a worker that was stopped.
-            compiled, error = worker.exchange(graph, gpu)
-            worker.process.kill()  # It holds GPU memory.
-            if not error:
-                kernels.append(compiled)
-
-    with contextlib.ExitStack() as workers:
-        threads = []
-        for graph in graphs:
-            workers.callback((worker := _Worker(module)).stop)
-            threads.append(threading.Thread(target=ask, args=(worker, graph), daemon=True))
-            threads[-1].start()
+    work = [partial(jobs.compile_kernels, graph=graph, gpu=gpu) for graph in graphs]
+    with _side_by_side(work, module, len(work)) as replies:
         yield kernels
-        for thread in threads:
-            thread.join()
+        kernels += [reply for reply in replies if isinstance(reply, bytes)]

@@ -73,6 +73,9 @@ class Constant(Op):
         """Its key in the table of weights."""
         return weights.digest(self.data)
 
+    def identity(self) -> tuple[Any, ...]:
+        return self.dtype, self.shape, self.digest
+
     def own(self) -> None:
         """Hold a copy of the elements from now on, since their owner may change them."""
         object.__setattr__(self, "data", self.data.copy())

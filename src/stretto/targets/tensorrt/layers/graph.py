@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from stretto.errors import Unsupported
 from stretto.graph import sizes
 from stretto.graph.sizes import Call, Expr, Point, Shape
@@ -45,6 +43,10 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    def identity(self) -> Iterable[Any]:
+        """What stands for the attributes in a graph's digest."""
+        return self.attributes().values()
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -64,6 +66,10 @@ class Layer:
         if not all(map(_bounded, layer.sizes())):
             raise Unsupported("one of its sizes has no upper bound; give it one with `torch._check`")
         return layer
+
+    def bodies(self) -> dict[str, "Graph"]:
+        """The graphs that a branch or a loop holds, by attribute."""
+        return {name: value for name, value in self.op.attributes().items() if isinstance(value, Graph)}
 
     def sizes(self) -> Iterator[Expr]:
         """The run-time sizes among the op's attributes."""
@@ -88,7 +94,7 @@ class Graph:
     @cached_property
     def has_control_flow(self) -> bool:
         """Whether the host may decide during a run what to launch next, which no CUDA graph can record."""
-        return any(isinstance(value, Graph) for layer in self.layers for value in layer.op.attributes().values())
+        return any(layer.bodies() for layer in self.layers)
 
     @cached_property
     def digest(self) -> str:
@@ -99,8 +105,6 @@ class Graph:
         def describe(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return numbers.setdefault(value, len(numbers)), value.dtype.value, describe(value.shape)
-            if isinstance(value, np.ndarray):
-                return hashlib.sha256(value.data).hexdigest()
             if isinstance(value, Expr):
                 return value, [dataclasses.astuple(symbol) for symbol in sizes.symbols(value)]
             if isinstance(value, Graph):
@@ -111,7 +115,7 @@ class Graph:
         for layer in self.layers:
             parts = (
                 type(layer.op).__name__,
-                *layer.op.attributes().values(),
+                *layer.op.identity(),
                 layer.origin,
                 layer.inputs,
                 layer.outputs,
@@ -147,9 +151,8 @@ class Graph:
         for layer in self.layers:
             if not defined.issuperset(layer.inputs) or not defined.isdisjoint(layer.outputs):
                 raise MalformedLayer(f"{layer.origin}: {layer.op} is out of order")
-            for attribute in layer.op.attributes().values():
-                if isinstance(attribute, Graph):
-                    attribute.verify()
+            for body in layer.bodies().values():
+                body.verify()
             inferred = Layer.of(layer.op, layer.inputs, layer.origin).outputs
             if [(t.dtype, t.shape) for t in inferred] != [(t.dtype, t.shape) for t in layer.outputs]:
                 raise MalformedLayer(f"{layer.origin}: {layer.op} does not give the types it declares")

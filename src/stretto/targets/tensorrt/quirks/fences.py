@@ -60,7 +60,7 @@ def fenced(graph: Graph) -> Graph:
     pasts: dict[Tensor, _Past] = {}
     made: list[Layer] = []
     for layer in graph.layers:
-        bodies = {name: fenced(value) for name, value in layer.op.attributes().items() if isinstance(value, Graph)}
+        bodies = {name: fenced(value) for name, value in layer.bodies().items()}
         narrows = isinstance(layer.op, layers.Cast) and layer.op.dtype in HALVES
         if narrows and pasts.get(x := layer.inputs[0]) == _ALL and x.rank:
             made += fence(x, layer.origin)

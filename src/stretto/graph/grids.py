@@ -1,0 +1,28 @@
+"""Sizes and conditions, worked out at many points at once."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stretto.graph import sizes
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+
+def _rounding(function: Any) -> Any:
+    return lambda x: function(x).astype(np.int64)
+
+
+_VECTORISED = sizes.FUNCTIONS | {
+    "min": np.minimum, "max": np.maximum, "not": np.logical_not, "where": np.where, "log2": np.log2,
+    "float": lambda x: x * 1.0, "trunc": _rounding(np.trunc), "floor": _rounding(np.floor),
+    "ceil": _rounding(np.ceil), "round": _rounding(np.rint),
+}  # fmt: skip
+
+
+def evaluate(size: Any, columns: Mapping[str, Array]) -> Array:
+    """`columns` has each symbol's values, in arrays that broadcast together. So does the result."""
+    with np.errstate(all="ignore"):
+        values = sizes.evaluate(size, columns, _VECTORISED)
+    return np.broadcast_to(values, np.broadcast_shapes(*(column.shape for column in columns.values())))

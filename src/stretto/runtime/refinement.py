@@ -1,0 +1,105 @@
+"""Adds buckets where a model's calls fall. They are built in another process, while calls go on."""
+
+import threading
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from stretto.errors import StrettoError, StrettoWarning
+from stretto.graph.sizes import Point
+from stretto.program.report import describe
+from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_left
+from stretto.runtime.ladder import SAMPLES
+from stretto.runtime.table import BucketTable
+from stretto.runtime.trial import is_wrong
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.step import Bucket, Ranges
+
+CALLS_A_ROUND = 2000
+UNSERVED_WEIGHT = 40
+"""A call that no bucket takes counts as so many, since it is so much slower."""
+MIN_GAIN = 0.05
+MAX_ADDED = 16
+HOTTEST = 8
+"""How many of the commonest sizes may get a bucket with no padding."""
+MAX_COUNTED = 4096
+
+
+class Refiner:
+    """Counts calls, and after each round of them builds the one bucket that would have saved most time."""
+
+    def __init__(self, tables: Sequence[BucketTable]) -> None:
+        self._tables, self._lock = tables, threading.Lock()
+        self._calls: defaultdict[BucketTable, Counter[object]] = defaultdict(Counter)
+        self._points: dict[tuple[BucketTable, object], Point] = {}
+        self._weights: Counter[BucketTable] = Counter()
+        self._tried: set[tuple[BucketTable, Ranges]] = set()
+        self.builder: threading.Thread | None = None
+        self.ready: list[tuple[BucketTable, BucketMaker, Bucket]] = []
+        self.added = 0
+
+    def count(self, table: BucketTable, key: object, point: Point, served: bool = True) -> None:
+        with self._lock:
+            if len(self._points) >= MAX_COUNTED:
+                self._points.clear()
+                self._calls.clear()
+            self._points[table, key] = point
+            self._calls[table][key] += 1
+            self._weights[table] += 1 if served else UNSERVED_WEIGHT
+            if (
+                self._weights[table] >= CALLS_A_ROUND
+                and not self.ready
+                and not (self.builder and self.builder.is_alive())
+            ):
+                self._start(table)
+
+    def _start(self, table: BucketTable) -> None:
+        calls = [(self._points[table, key], count) for key, count in self._calls.pop(table).most_common(SAMPLES)]
+        del self._weights[table]
+        if len(self._tried) < MAX_ADDED and table.has_layers:
+            self.builder = threading.Thread(target=self._build, args=(table, calls), name="stretto", daemon=True)
+            self.builder.start()
+
+    def _build(self, table: BucketTable, calls: list[tuple[Point, int]]) -> None:
+        if not table.ladder.symbols or bytes_left(self._tables) < bytes_each(table):
+            return
+        have = [*(bucket.ranges for bucket in table.buckets), *(r for other, r in self._tried if other is table)]
+        for ranges in table.ladder.choose(
+            table.ladder.calls(calls), have, 1, MIN_GAIN, budget(table.site) / 2, HOTTEST
+        ):
+            self._tried.add((table, ranges))
+            maker = BucketMaker(table)
+            bucket: Bucket | StrettoError = maker.cached(Bucket(ranges))
+            if isinstance(bucket, Bucket) and not maker.is_ready(bucket):
+                (bucket,) = processes.each([maker.job(bucket, compiles_kernels=True)], table.site.tensorrt, 1)
+            if isinstance(bucket, Bucket):
+                self.ready.append((table, maker, bucket))
+            else:
+                _give_up(ranges, bucket)
+
+    def adopt(self) -> None:
+        """Load the bucket that is ready, on a thread that is calling the model.
+
+        TensorRT records a CUDA graph as it loads a plan (`LOADING_CAPTURES`). In the background, that would make
+        the application's own `torch.cuda.synchronize()` fail.
+        """
+        with self._lock:
+            ready, self.ready = self.ready, []
+        for table, maker, bucket in ready:
+            point, device = table.ladder.inside(bucket.ranges), table.site.device
+            try:
+                plan, serving = maker.load(bucket), partial(table.plan_for, point)
+                if plan and not maker.is_ready(bucket) and is_wrong(plan, point, device, serving, evaluates=False):
+                    raise StrettoError("it was wrong when it was tried")
+            except (StrettoError, torch.OutOfMemoryError) as error:
+                _give_up(bucket.ranges, error)
+            else:
+                table.add(maker.passed(bucket, plan), plan)
+                self.added += 1
+
+
+def _give_up(ranges: Ranges, error: Exception) -> None:
+    warnings.warn(f"Calls at {describe(ranges)} get no bucket of their own: {error}", StrettoWarning, stacklevel=1)

@@ -1,0 +1,85 @@
+"""Runs a plan at one set of shapes on buffers in a workspace, which lets a CUDA graph replay it for any call."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from stretto import compat
+from stretto.graph.sizes import Point, evaluate, evaluate_shape
+from stretto.runtime.cuda_graph import CudaGraph, write_numbers
+from stretto.runtime.plans import Plan
+from stretto.runtime.workspace import Workspace
+from stretto.targets.tensorrt.execution import ALIGNMENT, Context
+
+
+def _offsets(plan: Plan, shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Where each input, each output, the true sizes and the scratch memory begin, and where the last ends."""
+    lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, plan.dtypes, strict=True)]
+    lengths += [8 * len(plan.true_sizes), plan.loaded.scratch_bytes]
+    return [0, *itertools.accumulate((length // ALIGNMENT + 1) * ALIGNMENT for length in lengths)]
+
+
+def bytes_needed(plan: Plan) -> int:
+    return _offsets(plan, plan.shapes({}))[-1]
+
+
+class Staged:
+    """A graph holds the state of its context, so no other shape may use this one."""
+
+    def __init__(self, plan: Plan, context: Context, point: Point, workspace: Workspace) -> None:
+        self.plan, self.context, self._workspace = plan, context, workspace
+        shapes, count = plan.shapes(point), len(plan.graph.inputs)
+        *starts, self.sizes, scratch, end = _offsets(plan, shapes)
+        self.memory = workspace.memory(end)
+        with torch.inference_mode(False):
+            self.buffers = [
+                self.memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+                for start, shape, dtype in zip(starts, shapes, plan.dtypes, strict=True)
+            ]
+        base = self.memory.data_ptr()
+        self.sizes += base
+        self.scratch = base + scratch, end - scratch
+        self._reads = [*(base + start for start in starts[:count]), *[self.sizes] * bool(plan.true_sizes)]
+        self._writes = [base + start for start in starts[count:]]
+        self.graph: CudaGraph | None = None
+        context.set_shapes(shapes[:count])
+
+    def enqueue(self) -> None:
+        self.context.launch(self._reads, self._writes, self.scratch, compat.raw_stream(self._workspace.index))
+
+    def record(self) -> bool:
+        """Make the graph, if a graph can hold the plan. It must have run once."""
+        if self.context.capturable(compat.raw_stream(self._workspace.index)):
+            self.graph = CudaGraph(self.enqueue)
+        return self.graph is not None
+
+
+class Route:
+    """The parts of staged buffers that calls at one point use. The rest is padding, and holds whatever it last did."""
+
+    def __init__(self, staged: Staged, point: Point) -> None:
+        self.staged, plan = staged, staged.plan
+        tensors = (*plan.graph.inputs, *plan.graph.outputs)
+        with torch.inference_mode(False):
+            views = [
+                buffer.as_strided(evaluate_shape(tensor.shape, point), buffer.stride())
+                for tensor, buffer in zip(tensors, staged.buffers, strict=True)
+            ]
+        self._inputs, self._outputs = views[: len(plan.graph.inputs)], views[len(plan.graph.inputs) :]
+        self._sizes = np.array([evaluate(size, point) for size in plan.true_sizes], np.int64) if plan.pads else None
+        self._device = staged.memory.device.index
+
+    def __call__(self, inputs: Sequence[torch.Tensor], capturing: bool = False) -> list[torch.Tensor]:
+        staged, stream = self.staged, compat.raw_stream(self._device)
+        if self._sizes is not None:
+            write_numbers(staged.sizes, self._sizes, stream, capturing)
+        for view, x in zip(self._inputs, inputs, strict=True):
+            view.copy_(x)
+        if staged.graph is None or capturing:
+            staged.enqueue()
+        else:
+            staged.graph.launch(stream)
+        return [view.clone(memory_format=torch.contiguous_format) for view in self._outputs]
