@@ -1,6 +1,7 @@
 """Each way of serving a stream of mixed shapes. A server takes a model and its workload, and gives a call."""
 
 import itertools
+import statistics
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,10 @@ LENGTH_STEP = 32
 
 
 def _examples(workload):
-    """Requests that are in no stream. Those whose sizes all differ come first, so that no tracer ties two of them."""
+    """Requests that are in no stream. The first is of a typical size, and its sizes differ, so no tracer ties them."""
     drawn = [workload.request("example", number) for number in range(16)]
-    return sorted(drawn, key=lambda inputs: -len(set(inputs[0].shape) - {1}))
+    typical = statistics.mean(inputs[0].numel() for inputs in drawn)
+    return sorted(drawn, key=lambda inputs: (-len(set(inputs[0].shape) - {1}), abs(inputs[0].numel() - typical)))
 
 
 def eager(model, workload):

@@ -58,7 +58,7 @@ COLUMNS = {
 
 def checked(count):
     """The requests whose results are compared with float32. Even the slowest contender reaches the early ones."""
-    return {("warm-up", 0), *(("timed", number) for number in range(min(count, 4))), ("timed", count - 1)}
+    return {("warm-up", 0), *(("timed", number % count) for number in range(-4, 3))}
 
 
 class Contender:
@@ -208,9 +208,9 @@ def summarize(rows):
                 f"({row['slowest_request']}); {row['buckets']} buckets; {row['fallbacks']} fallbacks"
                 + (f"; file of {row['file_mib']:.0f} MiB" if "file_mib" in row else "")
             )
-        elif row["right"] and ours.get("right"):
+        elif "mean" in ours:
             ratios = ", ".join(f"{field} {row[field] / ours[field]:.2f}x" for field in ("mean", "p50", "p99"))
-            print(f"{start}, over Stretto: {ratios}")
+            print(f"{start}, over Stretto: {ratios}", "" if row["right"] and ours["right"] else "(WRONG results)")
 
 
 def read_options():

@@ -153,8 +153,8 @@ class Workload:
 BATCH = Axis("batch", 1, 8)
 WORKLOADS = {
     "texts": Workload(bert, texts, (Axis("batch", 1, 32), Axis("length", 8, 256)), 2e-2),
-    "images": Workload(resnet, images, (BATCH, 3, Axis("height", 224, 512, 32), Axis("width", 224, 512, 32)), 0.15),
-    "ocr": Workload(recogniser, lines, (BATCH, 3, 48, Axis("width", 320, 1280, 32)), 0.15, in_float32=True),
+    "images": Workload(resnet, images, (BATCH, 3, Axis("height", 224, 512, 32), Axis("width", 224, 512, 32)), 0.1),
+    "ocr": Workload(recogniser, lines, (BATCH, 3, 48, Axis("width", 320, 1280, 32)), 5e-2, in_float32=True),
     "prompts": Workload(gpt2, prompts, (1, Axis("length", 16, 1024)), 2e-2),
     "speech": Workload(wav2vec2, speech, (1, Axis("samples", 16_000, 160_000, 1600)), 2e-2),
 }
