@@ -2,7 +2,8 @@
 
     python -m benchmarks.zoo [NAME ...] [--random] [--jobs N]
 
-Prints the table of docs/zoo.md, and exits with 1 unless every row is one engine that matches.
+Prints the table of docs/zoo.md, and exits with 1 unless every row is one engine that matches. Calls are padded
+to buckets with NaN and wild indices, on the evaluator too.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import transformers
 from torch.utils import _pytree as pytree
 
 import stretto
+from tests.spoiling import left_out, spoiled_padding
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Of the largest element of each output. On a GPU, TensorRT rounds the operands of float32 products to 10 bits.
@@ -36,6 +38,7 @@ class Row:
     seconds: float = 0.0
     error: float = 0.0
     problems: list[str] = field(default_factory=list)
+    unpadded: list[str] = field(default_factory=list)
 
     def compile(self, model, kwargs, shapes=None, **options):
         start = time.perf_counter()
@@ -45,7 +48,14 @@ class Row:
         self.problems += dict.fromkeys(f"{f.op}: {f.reason}" for f in fast.report.fallbacks)
         if self.engines != 1:
             self.problems.append(f"engines for {[engine.condition for engine in fast.report.engines]}")
-        return fast
+        self.problems += left_out(fast)
+        self.unpadded = [entry.symbol for entry in fast.report.unpadded]
+
+        def call(*args, **named):
+            with spoiled_padding(fast):
+                return fast(*args, **named)
+
+        return call
 
     def compare(self, actual, expected):
         for got, want in zip(*map(tensors_in, (actual, expected)), strict=True):
@@ -56,7 +66,11 @@ class Row:
 
     def __str__(self):
         cells = self.name, self.engines, self.fallbacks, self.layers, f"{self.seconds:.0f} s", f"{self.error:.1e}"
-        return "| " + " | ".join(map(str, (*cells, "; ".join(self.problems) or "matches"))) + " |"
+        return (
+            "| "
+            + " | ".join(map(str, (*cells, ", ".join(self.unpadded), "; ".join(self.problems) or "matches")))
+            + " |"
+        )
 
 
 def tensors_in(result):
@@ -259,7 +273,10 @@ def main():
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     names = [name for name in ZOO if any(part.lower() in name.lower() for part in options.names or [""])]
-    print("| Model | Engines | Fallbacks | Layers | Compile | Error | Result |\n" + "| --- " * 7 + "|", flush=True)
+    print(
+        "| Model | Engines | Fallbacks | Layers | Compile | Error | Not padded | Result |\n" + "| --- " * 8 + "|",
+        flush=True,
+    )
     weights = [not options.random] * len(names)
     if options.jobs == 1:
         return not all(list(map(measure, names, weights)))

@@ -10,7 +10,6 @@ from torch import nn
 from torch.export import Dim
 
 import stretto
-from stretto.compiled import runner_of
 from tests.harness import GPU, TF32, Fn, assert_same, check, sample
 
 
@@ -115,10 +114,8 @@ def test_listed_sizes_get_static_engines():
     calls = [sample(b, n) for b, n in [(2, 64), (1, 32), (1, 64), (4, 96)]]
     listed = [{"b": 1, "n": 32}, {"b": 4}]
     fast = check(lambda x: x.tanh() - x.mean(0), *calls, shapes=["b=1..4,n=32..96/32"], specialize=listed)
-    shapes = [
-        str(step.graph.inputs[0].shape) for variant in runner_of(fast).program.variants for step in variant.engines()
-    ]
-    assert shapes == ["(1, 32)", "(4, (32 * n/32))", "(b, (32 * n/32))"]
+    assert sorted(engine.condition for engine in fast.report.engines) == ["", "b=1, n=32", "b=4, n=32..96/32"]
+    assert {"b=1, n=32", "b=4, n=32..96/32"} <= {bucket.sizes for bucket in fast.report.buckets}
     with pytest.raises(stretto.StrettoError, match="n=33, which is not in 32..96/32"):
         stretto.compile(Fn(lambda x: x + 1), shapes=["n=32..96/32"], specialize=[{"n": 33}])
 

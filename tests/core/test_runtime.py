@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import stretto
-from stretto.runtime import engine, hot
+from stretto.compiled import runner_of
+from stretto.runtime import engine, plans, workspace
 from stretto.runtime.cuda_graph import CudaGraph
 from tests.harness import DEVICE, TF32, Fn, assert_same, sample
 
@@ -102,10 +103,11 @@ def test_engines_run_on_the_callers_stream(network):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("buckets", [True, False])
 @pytest.mark.parametrize("cuda_graphs", [True, False])
-def test_calls_at_many_sizes_queue_up_on_a_busy_gpu(network, cuda_graphs):
+def test_calls_at_many_sizes_queue_up_on_a_busy_gpu(network, cuda_graphs, buckets):
     model = network[0]
-    fast = stretto.compile(model, shapes=["1..512,64"], cuda_graphs=cuda_graphs)
+    fast = stretto.compile(model, shapes=["1..512,64"], cuda_graphs=cuda_graphs, buckets=buckets)
     inputs = [torch.randn(size, 64, device="cuda") for size in (40, 1, 300)] * 6
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
@@ -128,8 +130,8 @@ def test_a_repeated_shape_is_one_graph_launch(cuda_graphs, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_graphs_kept_are_bounded(monkeypatch):
-    monkeypatch.setattr(engine, "MAX_REPLAYS", 2)
-    fast = stretto.compile(Fn(lambda x: x + 1), shapes=["1..64,262144"])
+    monkeypatch.setattr(workspace, "MAX_GRAPHS", 2)
+    fast = stretto.compile(Fn(lambda x: x + 1), shapes=["1..64,262144"], buckets=False)
     held = []
     for size in range(30, 24, -1):
         x = torch.randn(size, 262144)
@@ -141,10 +143,10 @@ def test_the_graphs_kept_are_bounded(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_context_that_changes_shape_often_is_replaced_ever_more_rarely(network, monkeypatch):
-    model, made, make = network[0], [], engine.Context
+    model, made, make = network[0], [], plans.Context
     fast = stretto.compile(model, shapes=["1..512@8,64"], cuda_graphs=False, specialize=False)
     inputs = [sample(rows, 64).cuda() for rows in (3, 40)]
-    monkeypatch.setattr(engine, "Context", lambda plan: made.append(calls) or make(plan))
+    monkeypatch.setattr(plans, "Context", lambda plan: made.append(calls) or make(plan))
     for calls in range(9000):
         result = fast(inputs[calls % 2])
         if made and made[-1] == calls:
@@ -155,12 +157,14 @@ def test_a_context_that_changes_shape_often_is_replaced_ever_more_rarely(network
 
 
 @pytest.mark.gpu
-def test_a_call_inside_the_callers_own_graph(network):
-    model, fast = network
+@pytest.mark.parametrize("buckets", [True, False])
+def test_a_call_inside_the_callers_own_graph(buckets):
+    model, fast = model_function, stretto.compile(Fn(model_function), shapes=["1..64,64"], buckets=buckets)
     x, graph = torch.randn(11, 64, device="cuda"), torch.cuda.CUDAGraph()
     fast(x)
     with torch.cuda.graph(graph):
         result = fast(x)
+    fast(torch.randn(30, 64, device="cuda"))
     x.normal_()
     graph.replay()
     assert_same(result, model(x), TF32)
@@ -177,9 +181,10 @@ def test_a_thread_that_has_never_used_cuda(fast):
 
 
 @pytest.mark.gpu
-def test_every_small_size_is_right_when_replayed(network):
+@pytest.mark.parametrize("buckets", [True, False])
+def test_every_small_size_is_right_when_replayed(network, buckets):
     model = network[0]
-    fast = stretto.compile(model, shapes=["1..512@8,64"])
+    fast = stretto.compile(model, shapes=["1..512@8,64"], buckets=buckets)
     inputs = [torch.randn(size, 64, device="cuda") for size in range(1, 13) for _ in range(3)]
     assert_same([fast(x) for x in inputs], [model(x) for x in inputs], TF32)
 
@@ -220,14 +225,41 @@ def test_a_fallback_that_waits_for_the_gpu_is_not_recorded():
 
 
 @pytest.mark.gpu
-def test_a_hot_size_gets_an_engine_of_its_own(network, monkeypatch):
-    monkeypatch.setattr(hot, "HOT_CALLS", 10)
+def test_a_call_does_not_wait_for_one_on_another_stream(network):
     model = network[0]
-    fast, x = stretto.compile(model, shapes=["1..512,64"]), torch.empty(24, 64, device="cuda")
-    for _ in range(2):
-        for _ in range(12):
-            assert_same(fast(x.normal_()), model(x), TF32)
-        fast._hot.builder.join()
-    ((binding),) = fast._bindings.values()
-    assert [step.graph.inputs[0].shape for step in binding.executor.variant.engines()] == [(24, 64)]
-    assert_same(fast(x[:5]), model(x[:5]), TF32)
+    fast, x = stretto.compile(model, shapes=["1..512,64"]), torch.randn(9, 64, device="cuda")
+    busy, free = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for _ in range(8):  # By the last round, nothing is left to record.
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(1_000_000_000)
+            first = fast(x)
+        with torch.cuda.stream(free):
+            second = fast(x)
+        free.synchronize()
+        overtook = not busy.query()
+        busy.synchronize()
+        assert_same([first, second], [model(x)] * 2, TF32)
+    assert overtook and len(runner_of(fast).workspaces) == 2
+
+
+@pytest.mark.gpu
+def test_calls_that_update_buffers_stay_in_order_across_streams():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(6))
+
+        def forward(self, x):
+            return self.total.mul_(2).add_(x.sum(0)) + 0
+
+    model = Total().eval()
+    fast, inputs = stretto.compile(model, shapes=["1..9,6"]), [sample(n, 6).cuda() for n in (2, 9, 4, 1)]
+    torch.cuda.synchronize()
+    results = []
+    for index, x in enumerate(inputs):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000 * (4 - index))
+            results.append(fast(x))
+    torch.cuda.synchronize()
+    assert_same(results, [model(x.cpu()) for x in inputs])

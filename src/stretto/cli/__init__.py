@@ -65,6 +65,9 @@ def compile_(
     specialize: Annotated[
         list[str] | None, Option(metavar="SIZES", help="Add a static engine, as for batch=1,tokens=128.")
     ] = None,
+    buckets: Annotated[
+        bool | None, Option(help="Cover the range with static engines now. By default, only if there is a GPU.")
+    ] = None,
     portable: Annotated[bool, Option(help="Keep the layers, so that any TensorRT can build them again.")] = True,
     cache: Annotated[bool, Option(help="Use the engine cache.")] = True,
     imports: Imports = None,
@@ -80,6 +83,7 @@ def compile_(
             "tune": tune,
             "fallback": fallback,
             "cache": cache,
+            "buckets": buckets,
         }
         names = {"in_pytorch": in_pytorch or [], "in_fp32": in_fp32 or [], "specialize": specialize or []}
         compile_model(out, model, output, shapes or [], examples or [], portable, options | names)

@@ -19,6 +19,7 @@ from stretto.program.steps import Program
 from stretto.runtime.calls import copied
 from stretto.runtime.runner import Runner
 from stretto.runtime.store import platform
+from stretto.runtime.trial import relative_error
 
 MIN_GAIN = 0.02
 """A smaller one may be noise."""
@@ -56,13 +57,7 @@ class _Trial:
 
 
 def _error(results: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    def plain(x: torch.Tensor) -> torch.Tensor:
-        return (torch.view_as_real(x) if x.is_complex() else x).double().nan_to_num(1e30, 1e30, -1e30)
-
-    pairs = list(zip(results, expected, strict=True))
-    if any(a.shape != b.shape for a, b in pairs):
-        return float("inf")
-    return max((float((plain(a) - plain(b)).norm() / plain(b).norm().clamp(min=1e-30)) for a, b in pairs), default=0)
+    return max(map(relative_error, results, expected), default=0)
 
 
 def _gain(base: _Trial, other: _Trial) -> float:

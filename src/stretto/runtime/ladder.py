@@ -23,6 +23,8 @@ RESHAPING = 0.01
 """The seconds that a dynamic engine loses, on top of running half as fast, when its shape changes."""
 EXACT = 0.9
 """The share of its time that a bucket takes if it is for one size, and so has no masks."""
+MIN_SAVING = 2e-6
+"""Seconds of the average call. A bucket that saves less is not worth its memory, however quick the model."""
 _STEPS = ((8, 9, 10, 11, 12, 13, 14, 15), (8, 10, 12, 14), (8, 12), (8,))
 """Sizes that suit GPUs are these, times a power of two. The first that gives few enough candidates is used."""
 
@@ -105,10 +107,10 @@ class Ladder:
     def _cost(self) -> Cost:
         return Cost(self._graph)
 
-    def seconds(self, buckets: Sequence[Ranges]) -> Array:
+    def seconds(self, buckets: Sequence[Ranges], exact_share: float = EXACT) -> Array:
         bounds = self._bounds(buckets)
         exact = (bounds[..., 0] == bounds[..., 1]).all(1)
-        return self._cost(self._columns(bounds[..., 1])) * np.where(exact, EXACT, 1)
+        return self._cost(self._columns(bounds[..., 1])) * np.where(exact, exact_share, 1)
 
     def _bounds(self, buckets: Sequence[Ranges]) -> Array:
         return np.array([[ends for _, *ends in ranges] for ranges in buckets], np.int64).reshape(
@@ -158,7 +160,8 @@ class Ladder:
             return []
         own = [tuple(zip(self._names, row, row, strict=True)) for row in calls.points[:exact].tolist()]
         buckets = [*have, *self._candidates(calls, max_bytes), *own]
-        times = np.where(self._within(buckets, calls.points), self.seconds(buckets)[:, None], np.inf)
+        seconds = self.seconds(buckets, EXACT if exact else 1)
+        times = np.where(self._within(buckets, calls.points), seconds[:, None], np.inf)
         dynamic = 2 * self._cost(self._columns(calls.points)) + RESHAPING
 
         def outcomes(chosen: Sequence[int]) -> tuple[Array, Array, int]:
@@ -172,7 +175,8 @@ class Ladder:
         while len(chosen) < most and len(buckets) > len(have):
             missed, totals, best = outcomes(chosen)
             known = chosen[-1] if chosen else 0  # Adding one that is there already changes nothing.
-            if (chosen or have) and missed[best] == missed[known] and totals[best] > totals[known] * (1 - min_gain):
+            enough = max(totals[known] * min_gain, calls.weights.sum() * MIN_SAVING)
+            if (chosen or have) and missed[best] == missed[known] and totals[known] - totals[best] < enough:
                 break
             chosen.append(best)
         for index in reversed(range(len(chosen))):  # An early choice was made without the later ones in mind.

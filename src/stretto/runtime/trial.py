@@ -4,6 +4,7 @@ TensorRT compiles some fusions of ordinary layers wrongly, and says nothing (`WR
 can be complete, so each dynamic engine and each bucket runs once on made-up inputs, beside the reference evaluator.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from stretto.runtime.plans import Plan
 from stretto.runtime.staging import Route, Staged
 from stretto.runtime.store import Store, plan_key
 from stretto.runtime.workspace import Workspace
+from stretto.targets.interface import as_real
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.layers.dtypes import HALVES
 from stretto.targets.tensorrt.layers.graph import Graph, Tensor
@@ -35,7 +37,11 @@ def _made_up(tensor: Tensor, point: Point, generator: torch.Generator) -> torch.
     return (noise if dtype.is_floating_point else noise > -0.5).to(dtype)
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Over the whole tensor, so that rounding in a few elements counts for little. NaN for a number is huge."""
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = as_real(actual), as_real(expected)
     known = expected.isfinite()
     difference = (actual[known].double() - expected[known].double()).nan_to_num(1e30, 1e30, 1e30)
     return float(difference.norm() / expected[known].double().norm().clamp(min=1e-30))
@@ -72,10 +78,10 @@ def is_wrong(plan: Plan, point: Point, device: torch.device, other: Callable[[],
         return False
     if not any(x.numel() for x in expected):
         return False
-    found, suspect = list(map(_error, _run(plan, inputs, point, device), expected)), SUSPECT[_rounds(graph)]
+    found, suspect = list(map(relative_error, _run(plan, inputs, point, device), expected)), SUSPECT[_rounds(graph)]
     if max(found) <= suspect or not evaluates:
         return max(found) > suspect
-    second = map(_error, _run(other(), inputs, point, device), expected)
+    second = map(relative_error, _run(other(), inputs, point, device), expected)
     return any(ours > suspect + 4 * theirs for ours, theirs in zip(found, second, strict=True))
 
 

@@ -29,6 +29,10 @@ def points(program: Program) -> dict[str, Point]:
         for end, point in zip(("largest", "smallest"), domain.extremes(mask) if mask.any() else (), strict=False):
             if point not in found.values():
                 found[f"{end} of path {index}"] = point
+    for index, listed in enumerate(program.listed):
+        at = {**tuned, **listed}
+        if at not in found.values() and any(sizes.evaluate(variant.condition, at) for variant in program.variants):
+            found[f"listed size {index}"] = at
     same = {label: " and ".join(other for other in found if found[other] == found[label]) for label in found}
     return {same[label]: point for label, point in found.items()}
 
