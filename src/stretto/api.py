@@ -17,6 +17,7 @@ from stretto.compiler.specialize import listed_points
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
+from stretto.frontends.torch.check import checked
 from stretto.frontends.torch.source import prepare
 from stretto.runtime.calls import read_calls
 from stretto.targets.tensorrt import library
@@ -89,6 +90,7 @@ def compile(  # noqa: A001
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
         )
     listed, captured = listed_points(source.symbols, specialize), trace_model(source)
+    source = checked(source, captured)
     compiler = Compiler(source.signature, captured, store)
     if options.eight_bits:
         compiler.calibrate(options, read_calls(source.signature, calibration))

@@ -1,18 +1,23 @@
 """Everything that Stretto takes from PyTorch's private modules (PyTorch 2.11 to 2.14)."""
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "pytree"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree"]
+
+CUDNN_SWITCH = torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled
+"""The public `flags` sets all of cuDNN's other flags too."""
 
 _LONG = 60
 """Parts in a test on sizes. Ordinary models make no test this long."""
@@ -79,6 +84,68 @@ def as_plain_writes(op: HigherOrderOperator) -> Callable[..., Any]:
         return auto_functionalize.auto_functionalized_v2_dense(writing, (), _all_bases=clones, **kwargs)
 
     return plain if op is auto_functionalize.auto_functionalized_v2 else op
+
+
+def is_traced(value: Any) -> bool:
+    """Whether a tensor or a number is one that tracing made up."""
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) or torch._subclasses.fake_tensor.is_fake(
+        value
+    )
+
+
+@contextmanager
+def global_hooks_only_where(wanted: Callable[[], bool]) -> Iterator[None]:
+    """In this thread, run a global forward hook only while it is `wanted`."""
+    shared, thread = torch.nn.modules.module, threading.get_ident()
+    tables = shared._global_forward_pre_hooks, shared._global_forward_hooks
+    originals = [(table, key, hook) for table in tables for key, hook in table.items()]
+
+    def filtered(hook: Any, *args: Any) -> Any:
+        return hook(*args) if threading.get_ident() != thread or wanted() else None
+
+    for table, key, hook in originals:
+        table[key] = partial(filtered, hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in originals:
+            table.update({key: hook} if key in table else {})
+
+
+def spare_global_hooks(module: torch.nn.Module) -> None:
+    """Keep the global forward hooks that there are now off a module that only stands for the user's model."""
+    shared = torch.nn.modules.module
+    spared = {*shared._global_forward_pre_hooks, *shared._global_forward_hooks}
+
+    def hooks(everyones: dict[int, Any], own: dict[int, Any]) -> list[tuple[int, Any]]:
+        return [(key, hook) for key, hook in (everyones | own).items() if key not in spared]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for key, hook in hooks(shared._global_forward_pre_hooks, module._forward_pre_hooks):
+            if key in module._forward_pre_hooks_with_kwargs:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            elif (given := hook(module, args)) is not None:
+                args = given if isinstance(given, tuple) else (given,)
+        result = module.forward(*args, **kwargs)
+        for key, hook in hooks(shared._global_forward_hooks, module._forward_hooks):
+            wants_kwargs = key in module._forward_hooks_with_kwargs | shared._global_forward_hooks_with_kwargs
+            given = hook(module, args, *[kwargs] * wants_kwargs, result)
+            result = result if given is None else given
+        return result
+
+    if spared:
+        vars(module)["_call_impl"] = call
+
+
+@contextmanager
+def as_if_exporting() -> Iterator[None]:
+    """Have `torch.compiler.is_compiling()` and `is_exporting()` say yes."""
+    before = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
+    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = before
 
 
 def symbol_of(size: Any) -> Any:

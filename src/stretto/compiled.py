@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stretto import compat
 from stretto.archive import format as saved_file
 from stretto.archive.cache import CacheOption, open_cache
 from stretto.archive.codec import Encoded, decode, encode
@@ -41,6 +42,7 @@ class CompiledModule(torch.nn.Module):
         self._recipe, self._allow_ops, self._notes = recipe, allow_ops, dict(notes or {})
         self._how: dict[str, Any] = how | {"device": self._runner.device}
         self.eval()
+        compat.spare_global_hooks(self)  # They ran on the model, and what they did is in its trace.
         self.register_load_state_dict_pre_hook(_refuse_weights)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ _TAGS: dict[str, tuple[type | int, str]] = {
     # The program.
     "Program": (steps.Program, "signature variants refusals state tensorrt report listed buckets"),
     "Variant": (steps.Variant, "condition constants state steps checks writes outputs tree"),
-    "Signature": (signature.Signature, "positional defaults arguments inputs"),
+    "Signature": (signature.Signature, "positional defaults arguments inputs ordered distinct"),
     "Input": (signature.Input, "name dtype shape value"),
     "Tree": (tree.Tree, "kind cls keys children context"),
     "Symbol": (sizes.Symbol, "name low high tuned"),
@@ -79,7 +79,7 @@ _TAGS: dict[str, tuple[type | int, str]] = {
     "Window": (layers.Window, "stride before after"),
     # The trace. Loading does not import the compiler, so a number is the place of a class in its `TRACE_KINDS`.
     "Recipe": (0, "captured options aliases dropped viewed"),
-    "Capture": (1, "paths refusals"),
+    "Capture": (1, "paths refusals changes_python"),
     "Path": (2, "graph tree condition"),
     "Options": (3, "precision fallback in_pytorch in_fp32 flipped"),
     "AtenGraph": (aten.AtenGraph, "inputs nodes outputs state writes checks"),

@@ -27,6 +27,7 @@ _CPU = torch.device("cpu")
 class _Definition(torch.nn.Module):
     def __init__(self, function: Callable[..., Any], node: Node) -> None:
         super().__init__()
+        compat.spare_global_hooks(self)
         self.function = function
         self.keywords = [argument.name for argument in compat.schema(node.op).arguments if argument.kwarg_only]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,13 +17,27 @@ from stretto.graph.passes.fold import fold_constants
 from stretto.targets.tensorrt.builder import control
 from stretto.targets.tensorrt.builder.layout import full
 from stretto.targets.tensorrt.builder.pair import Pair
-from stretto.targets.tensorrt.builder.value import CARRIED, Builder, Value, active_builder, as_value, carried
+from stretto.targets.tensorrt.builder.value import (
+    CARRIED,
+    NARROW_INTEGERS,
+    Builder,
+    Value,
+    active_builder,
+    as_value,
+    carried,
+)
 from stretto.targets.tensorrt.converters.complex import converter_for
 from stretto.targets.tensorrt.converters.registry import CONVERTERS, NAMED, aten
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Layer, Tensor
 
 _READS = (aten.item.default, aten._local_scalar_dense.default)
+_WRAPPING = {
+    aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.not_equal, aten.less, aten.less_equal, aten.greater,
+    aten.greater_equal, aten.isin, aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max, aten.maximum, aten.minimum,
+    aten.fmax, aten.fmin, aten.div, aten.floor_divide, aten.remainder, aten.fmod,
+}  # fmt: skip
+"""Ops for which wrapping only the result, as will do for a sum or a product, gives another answer."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,7 @@ class _Lowering:
         if converter:
             try:
                 out = node.results[0] if len(node.results) == 1 else node.results
-                return list(leaves(converter(map_leaves(self.value, node.args), out)))
+                return list(leaves(converter(_wrapped(node, map_leaves(self.value, node.args)), out)))
             except Unsupported as error:
                 refusal = error
         if node.random or node.op in within:
@@ -144,6 +158,29 @@ class _Lowering:
                     str(error) if str(error).startswith("it needs aten") else f"it needs {inner.op}, and {error}"
                 ) from None
         return [self.value(given.get(output, output)) for output in graph.outputs]
+
+
+def _wrapped(node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """PyTorch casts a number to the type of the tensor beside it, so that -1 is 255 to a uint8.
+
+    A converter cannot, as it sees every narrow integer as an int32.
+    """
+    if getattr(node.op, "overloadpacket", None) not in _WRAPPING:
+        return args
+    operands = [x for x in node.args if isinstance(x, Var | int | float | sizes.Expr)]
+    tensors = [x for x in operands if isinstance(x, Var)]
+    deciding = [x for x in tensors if x.rank and x.dtype != torch.bool] or tensors
+    floats = any(x.dtype.is_floating_point for x in (*tensors, *node.outputs))
+    if floats or any(sizes.kind_of(x) is float for x in operands if not isinstance(x, Var)):
+        return args
+    dtype = reduce(torch.promote_types, (x.dtype for x in deciding), torch.bool)
+    if dtype not in NARROW_INTEGERS:
+        return args
+    wraps = [isinstance(x, Var | sizes.Expr) or type(x) is int for x in node.args]
+    return tuple(
+        as_value(arg, dtype) if wrap and given not in deciding else arg
+        for given, arg, wrap in zip(node.args, args, wraps, strict=True)
+    )
 
 
 def _packed(value: Value | Pair) -> Value:

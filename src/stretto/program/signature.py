@@ -1,7 +1,7 @@
 """What a compiled model accepts, and the errors for what it does not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Expr, Shape, Size, Symbol
 from stretto.program.tree import Tree
+
+KEYWORDS = "**kwargs"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Signature:
     """The arguments that the model was compiled with."""
     inputs: tuple[Input, ...]
     """Their leaves."""
+    ordered: dict[str, tuple[tuple[Any, ...], str]] = field(default_factory=dict)
+    """For each dict whose order the model depends on, `KEYWORDS` included: its keys, and the model's line."""
+    distinct: tuple[tuple[tuple[int, ...], str], ...] = ()
+    """Leaves that the model treats differently if they are one tensor, and its line."""
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call, in the order of `inputs`."""
@@ -69,7 +75,27 @@ class Signature:
         for name, value in given.items():
             if name not in self.defaults or not _same(value, self.defaults[name]):
                 raise StrettoError(f"Argument '{name}' was not among the examples. {self._usage()}")
+        if self.ordered:
+            self._check_order(dict(zip(self.positional, args, strict=False)) | kwargs)
+        for group, line in self.distinct:
+            if all(leaves[index] is leaves[group[0]] for index in group):
+                raise StrettoError(
+                    f"Inputs {[self.inputs[index].name for index in group]} are one tensor, and the model then takes "
+                    f"another way than was traced ({line}). Pass a clone, or wrap the model to take the tensor once."
+                )
         return leaves
+
+    def _check_order(self, given: dict[str, Any]) -> None:
+        found = {
+            at: value for name, tree in self.arguments.items() for at, _, value in tree.mappings(name, given.get(name))
+        }
+        for name, (keys, line) in self.ordered.items():
+            order = [key for key in (given if name == KEYWORDS else found[name]) if key in keys]
+            if order != list(keys):
+                raise StrettoError(
+                    f"Input '{name}' has its entries in the order {order}, but the model was compiled for {list(keys)} "
+                    f"and depends on the order{f' ({line})' if line else ''}. Pass them so, or compile again."
+                )
 
     def _usage(self) -> str:
         inputs = "; ".join(map(str, self.inputs))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from stretto.compat import pytree
 from stretto.errors import StrettoError
 from stretto.program.objects import build_object, open_object
@@ -40,6 +42,7 @@ class Tree:
     keys: tuple[Any, ...] = ()
     children: tuple["Tree", ...] = ()
     context: Any = None
+    """For a leaf, "cpu" if it is a result that the model puts there while it runs on a GPU."""
 
     @classmethod
     def of(cls, value: Any, leaves: list[Any]) -> "Tree":
@@ -50,6 +53,12 @@ class Tree:
             return LEAF
         return cls(kind, type(value), keys, tuple(cls.of(child, leaves) for child in children), context)
 
+    def keeping_on_cpu(self, flags: Iterator[bool]) -> "Tree":
+        """The tree, with those leaves marked whose flag is set."""
+        if self.kind == "leaf":
+            return Tree(context="cpu") if next(flags) else self
+        return dataclasses.replace(self, children=tuple(child.keeping_on_cpu(flags) for child in self.children))
+
     def _child_name(self, name: str, key: Any) -> str:
         return f"{name}.{key}" if self.kind in ("fields", "object") else f"{name}[{key!r}]"
 
@@ -59,6 +68,14 @@ class Tree:
             yield name
         for key, child in zip(self.keys, self.children, strict=True):
             yield from child.names(self._child_name(name, key))
+
+    def mappings(self, name: str, value: Any = None) -> Iterator[tuple[str, tuple[Any, ...], Any]]:
+        """The name and keys of each dict, and what stands in its place in `value`, which is nested alike."""
+        if self.kind == "mapping":
+            yield name, self.keys, value
+        given = dict(zip(*_open(value)[1:3], strict=True))
+        for key, child in zip(self.keys, self.children, strict=True):
+            yield from child.mappings(self._child_name(name, key), given.get(key))
 
     def flatten(self, value: Any, name: str, leaves: list[Any]) -> None:
         """Append the leaves of `value`, which must be nested like this tree."""
@@ -78,7 +95,8 @@ class Tree:
 
     def build(self, leaves: Iterator[Any]) -> Any:
         if self.kind == "leaf":
-            return next(leaves)
+            leaf = next(leaves)
+            return leaf.cpu() if self.context and isinstance(leaf, torch.Tensor) else leaf
         children = [child.build(leaves) for child in self.children]
         if self.kind == "effects":  # The result under None, and by name each argument that the call refills.
             return dict(zip(self.keys, children, strict=True))

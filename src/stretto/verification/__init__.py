@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,10 @@ from stretto.compiled import CompiledModule, recipe_of, runner_of
 from stretto.compiler.options import Options
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.capture import capture
+from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import Source
 from stretto.graph import sizes
+from stretto.graph.interpreter import Interpreter
 from stretto.graph.passes.schedule import optimize
 from stretto.program.ports import as_call
 from stretto.program.signature import dtype_name
@@ -89,8 +91,8 @@ def _calls(fast: CompiledModule, calls: Any) -> Iterator[tuple[str, list[Any]]]:
 
 
 @contextmanager
-def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
-    """Start both models from the source's buffers, and leave both as they were. Gives those buffers."""
+def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[tuple[list[str], Snapshot]]:
+    """Start both models from the source's buffers, and leave both as they were. Gives those buffers' names."""
     held = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     theirs = {
         name: held[name]
@@ -98,43 +100,56 @@ def _same_state(fast: CompiledModule, module: torch.nn.Module) -> Iterator[dict[
         if name in held and held[name].shape == ours.shape
     }
     saved = [(tensor, tensor.clone()) for tensor in (*runner_of(fast).state.values(), *theirs.values())]
+    snapshot = Snapshot(module)
     try:
         for name, tensor in theirs.items():
             runner_of(fast).state[name].copy_(tensor)
         with torch.random.fork_rng([runner_of(fast).device] if runner_of(fast).device.type == "cuda" else []):
-            yield theirs
+            yield list(theirs), snapshot
     finally:
+        snapshot.restore()
         for tensor, before in saved:
             tensor.copy_(before)
-        for name, tensor in theirs.items():  # The model may have put a new tensor in the buffer's place.
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, tensor)
 
 
 def _compare(fast: CompiledModule, source: Source, label: str, leaves: list[Any], tolerance: float) -> Comparison:
+    with _same_state(fast, source.module) as (buffers, snapshot):
+        first = _compare_once(fast, source, label, leaves, tolerance, buffers)
+        if first.problem or not snapshot.changed():
+            return first
+        # The source remembers something in Python. Other values show whether that matters.
+        others = [x.roll(1) * 0.75 if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in leaves]
+        with suppress(StrettoError):
+            if (second := _compare_once(fast, source, label, others, tolerance, buffers)).problem:
+                return replace(second, problem=f"in a second call, {second.problem}")
+        return first
+
+
+def _compare_once(
+    fast: CompiledModule, source: Source, label: str, leaves: list[Any], tolerance: float, buffers: list[str]
+) -> Comparison:
     signature = source.signature
     inputs = samples.describe_call(signature, leaves)
     ours, theirs = (as_call(signature, copied(leaves, device)) for device in (runner_of(fast).device, source.device))
-    with _same_state(fast, source.module) as buffers:
-        torch.manual_seed(0)
-        try:
-            expected = _named("result", source.module(*theirs[0], **theirs[1]))
-        except Exception as error:
-            advice = "Pass `calls` with inputs that it accepts."
-            raise StrettoError(f"The source itself fails on ({inputs}): {summarize(error)}. {advice}") from error
-        torch.manual_seed(0)
-        actual = _named("result", fast(*ours[0], **ours[1]))
-        for named, (args, kwargs) in ((actual, ours), (expected, theirs)):  # A call may change its arguments.
-            for name, value in zip(signature.arguments, (*args, *kwargs.values()), strict=True):
-                named.update(_named(f"argument {name}", value))
-        if len(actual) != len(expected):
-            return Comparison(label, inputs, math.inf, f"it gives {list(actual)}, not {list(expected)}")
-        if actual.keys() != expected.keys():  # A loaded model may return plain containers for the source's own.
-            actual = dict(zip(expected, actual.values(), strict=True))
-        after = dict(itertools.chain(source.module.named_parameters(), source.module.named_buffers()))
-        pairs = [(name, actual[name], expected[name]) for name in expected]
-        pairs += [(f"buffer '{name}'", runner_of(fast).state[name], after[name]) for name in buffers]
-        found = [difference(*pair, tolerance) for pair in pairs]
+    torch.manual_seed(0)
+    try:
+        expected = _named("result", source.module(*theirs[0], **theirs[1]))
+    except Exception as error:
+        advice = "Pass `calls` with inputs that it accepts."
+        raise StrettoError(f"The source itself fails on ({inputs}): {summarize(error)}. {advice}") from error
+    torch.manual_seed(0)
+    actual = _named("result", fast(*ours[0], **ours[1]))
+    for named, (args, kwargs) in ((actual, ours), (expected, theirs)):  # A call may change its arguments.
+        for name, value in zip(signature.arguments, (*args, *kwargs.values()), strict=True):
+            named.update(_named(f"argument {name}", value))
+    if len(actual) != len(expected):
+        return Comparison(label, inputs, math.inf, f"it gives {list(actual)}, not {list(expected)}")
+    if actual.keys() != expected.keys():  # A loaded model may return plain containers for the source's own.
+        actual = dict(zip(expected, actual.values(), strict=True))
+    after = dict(itertools.chain(source.module.named_parameters(), source.module.named_buffers()))
+    pairs = [(name, actual[name], expected[name]) for name in expected]
+    pairs += [(f"buffer '{name}'", runner_of(fast).state[name], after[name]) for name in buffers]
+    found = [difference(*pair, tolerance) for pair in pairs]
     results = [x for name, x in expected.items() if name.startswith("result")]
     floats = [x for x in results if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
     if floats and all(x.isnan().all() for x in floats):
@@ -164,7 +179,7 @@ def _located(result: Verification, fast: CompiledModule, source: Source, leaves:
             paths = capture(source).paths
         traced = next((path.graph for path in paths if sizes.evaluate(path.condition, point)), paths[0].graph)
         graph = optimize(options.forced(traced), None, lambda node: False)
-        expected = probe.run_graph(graph, copied(leaves, _CPU), point)
+        expected = Interpreter(_CPU, keeps_all=True).run(graph, copied(leaves, _CPU), point, graph.state).values
     except Exception as error:
         return replace(result, note=f"No op can be named, as the source cannot be run op by op ({summarize(error)}).")
     counts = {node.origin.name: {expected[var].numel() for var in node.outputs} for node in graph.nodes}

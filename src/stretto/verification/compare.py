@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
+from stretto.frontends.torch.check.outcomes import MASK_VALUE
 from stretto.program.signature import dtype_name
-
-MASK_VALUE = 1e4
-"""Elements this large that match exactly are taken for masks, and not counted in a tensor's usual size."""
 
 
 def default_tolerance(precision: str | None, dtypes: Iterable[str], on_gpu: bool) -> float:

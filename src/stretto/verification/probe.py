@@ -1,4 +1,4 @@
-"""Records the values inside a run: of a traced graph in PyTorch, and of a compiled model."""
+"""Records the values inside a run of a compiled model."""
 
 import math
 from collections import defaultdict
@@ -11,8 +11,8 @@ import torch
 
 from stretto.errors import BuildError
 from stretto.graph import sizes
-from stretto.graph.aten import COND, WHILE_LOOP, AtenGraph, Var, map_leaves, run_op
-from stretto.graph.sizes import Expr, Point, Symbol
+from stretto.graph.aten import COND, WHILE_LOOP
+from stretto.graph.sizes import Point
 from stretto.program.steps import ControlStep, Program, Variant
 from stretto.runtime.engine import Engine
 from stretto.runtime.evaluated import evaluated_engine
@@ -30,41 +30,6 @@ Seen = defaultdict[Any, list[torch.Tensor]]
 """Tensors by the name of the node whose layers made them, or by the op if PyTorch ran it."""
 
 _CPU = torch.device("cpu")
-
-
-def run_graph(graph: AtenGraph, leaves: Sequence[Any], point: Point) -> dict[Var, torch.Tensor]:
-    """Every tensor that the graph computes, on the CPU."""
-    values = {var: leaf for var, leaf in zip(graph.inputs, leaves, strict=True) if var} | graph.state
-    known = dict(point)
-
-    def resolve(leaf: Any) -> Any:
-        if isinstance(leaf, Var):
-            return values[leaf] if leaf.data is None else leaf.data.cpu()
-        return sizes.evaluate(leaf, known) if isinstance(leaf, Expr) else leaf
-
-    for node in graph.nodes:
-        args = map_leaves(resolve, node.args)
-        op = torch.ops.aten.reshape.default if node.op is torch.ops.aten.view.default else node.op
-        results = _run_bodies(node.op, args, known) if node.bodies else run_op(op, args, _CPU)
-        for result, value in zip(node.results, results, strict=True):
-            if isinstance(result, Var):
-                values[result] = value
-            measured = zip(result.shape, value.shape, strict=True) if isinstance(result, Var) else [(result, value)]
-            known |= {size.name: actual for size, actual in measured if isinstance(size, Symbol)}
-    return values
-
-
-def _run_bodies(op: Any, args: tuple[Any, ...], point: Point) -> list[Any]:
-    def run(body: AtenGraph, inputs: list[Any]) -> list[Any]:
-        values = run_graph(body, inputs, point)
-        return [values[var] if var.data is None else var.data.cpu() for var in body.outputs]
-
-    if op is COND:
-        return run(args[1] if args[0] else args[2], args[3])
-    test, step, carried, others = args
-    while run(test, [*carried, *others])[0]:
-        carried = run(step, [*carried, *others])
-    return list(carried)
 
 
 def _handed_on(graph: Graph, wanted: Callable[[str, Tensor], bool]) -> list[tuple[str, Tensor]]:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from stretto.frontends.torch.domain import Domain
+from stretto.frontends.torch.samples import sample
 from stretto.graph import sizes
-from stretto.graph.sizes import Expr, Point
-from stretto.program.signature import Input, Signature
+from stretto.graph.sizes import Point
+from stretto.program.signature import Signature
 from stretto.program.steps import Program
 from stretto.verification.compare import describe
+
+__all__ = ["describe_call", "points", "sample", "usual_point"]
 
 
 def points(program: Program) -> dict[str, Point]:
@@ -40,27 +41,6 @@ def points(program: Program) -> dict[str, Point]:
 def usual_point(program: Program) -> Point:
     found = points(program)
     return found[min(found, key=lambda label: "tuned" not in label)]
-
-
-def sample(signature: Signature, point: Point) -> list[Any]:
-    """The leaves of a call, the same each time."""
-    generator = torch.Generator().manual_seed(0)
-    return [_leaf(spec, point, generator) for spec in signature.inputs]
-
-
-def _leaf(spec: Input, point: Point, generator: torch.Generator) -> Any:
-    if spec.dtype is None:
-        return sizes.evaluate(spec.value, point) if isinstance(spec.value, Expr) else spec.value
-    shape = sizes.evaluate_shape(spec.shape, point)
-    if "mask" in spec.name.lower() and shape:  # The last row is padded, and no row is empty.
-        mask = torch.ones(shape, dtype=spec.dtype)
-        if mask.numel():
-            mask.view(-1, shape[-1])[-1, shape[-1] // 2 + 1 :] = 0
-        return mask
-    if spec.dtype.is_floating_point or spec.dtype.is_complex:
-        return torch.randn(shape, generator=generator, device="cpu").to(spec.dtype)
-    # Integers are often indices, and only 0 and 1 are likely to be in range.
-    return torch.randint(256 if spec.dtype == torch.uint8 else 2, shape, generator=generator).to(spec.dtype)
 
 
 def describe_call(signature: Signature, leaves: Sequence[Any]) -> str:

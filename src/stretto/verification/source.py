@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from stretto import compat
 from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
@@ -24,6 +25,7 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
         self.forward = function
+        compat.spare_global_hooks(self)
 
 
 def runnable(model: Any, signature: Signature) -> Source:

@@ -39,6 +39,8 @@ class Path:
 class Capture:
     paths: list[Path]
     refusals: list[tuple[Condition, str]]
+    changes_python: bool = False
+    """Whether a call changes something that is no tensor of a graph's, such as a counter or a cache."""
 
 
 @dataclass
@@ -64,7 +66,7 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
             raise
         first = trace(source, start)
     if not symbols:
-        return Capture([Path(first.graph, first.tree, True)], [])
+        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python)
 
     domain = Domain(symbols, start)
     regions = [_region(first, start, domain)]
@@ -97,7 +99,8 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
     _report_refusals(source, domain, taken, refusals)
     paths = [_path(region, domain) for region in regions]
     state = {var.name: value for path in paths for var, value in path.graph.state.items()}
-    return Capture([replace(path, graph=_with_state(path.graph, state)) for path in paths], refusals)
+    paths = [replace(path, graph=_with_state(path.graph, state)) for path in paths]
+    return Capture(paths, refusals, any(region.trace.changes_python for region in regions))
 
 
 def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:

@@ -49,6 +49,11 @@ class Domain:
     def count_values(self, size: Size, mask: Mask) -> int:
         return len(np.unique(self._at_each_point(size)[mask]))
 
+    def nearest(self, mask: Mask, point: Point) -> dict[str, int]:
+        (rows,) = mask.nonzero()
+        row = rows[np.argmin(sum(abs(column[rows] - point[name]) for name, column in self._columns.items()))]
+        return {name: int(column[row]) for name, column in self._columns.items()}
+
     def extremes(self, mask: Mask) -> list[dict[str, int]]:
         """The largest and the smallest point of `mask`."""
         return self.probes(mask, thorough=False)

@@ -4,7 +4,6 @@ import operator
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.frontends.torch.intercept import ORIGINALS
+from stretto.frontends.torch.lines import is_users
 from stretto.frontends.torch.mutation import pure_twin
 from stretto.frontends.torch.strides import STRIDED, Memory
 from stretto.frontends.torch.symbolic import Translator
@@ -26,7 +26,6 @@ MODEL = "model"
 """The attribute under which the traced wrapper holds the user's model."""
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
-_LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, compat.__file__))
 _LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 # Ops that only switch a mode around a body, and the position of that body among their arguments.
@@ -38,10 +37,6 @@ _A_TENSOR = torch.empty(0, device="meta")
 
 def _is_passed(operand: Any) -> bool:
     return isinstance(operand, Var) and operand.data is None
-
-
-def is_users(filename: str) -> bool:
-    return not filename.startswith((*_LIBRARIES, "<"))
 
 
 def _origin(node: fx.Node) -> Origin:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from stretto import compat
 from stretto.errors import StrettoError
+from stretto.frontends.torch.rebinding import Rebindings
 from stretto.frontends.torch.substitutes import substituted
 
 aten = torch.ops.aten
@@ -198,15 +199,17 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.minds_layout = False
         """Whether the model has asked for a tensor's strides, or made sure of them."""
+        self.rebindings = Rebindings()
         if (nms := getattr(torch.ops.torchvision, "nms", None)) and nms not in _DOUBLES:
             _define_double(nms.default, lambda boxes, *_: _some(boxes).long(), nms, nms.default)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():  # Which reads the bodies of `torch.cond` and its kin.
+            func, args, kwargs = self.rebindings.redirected(func, args, kwargs or {})
             self.minds_layout = self.minds_layout or func in _LAYOUT_CALLS
-            if (result := substituted(func, args, kwargs or {})) is not None:
+            if (result := substituted(func, args, kwargs)) is not None:
                 return result
-            if func in _DOUBLES and _fits_double(_DOUBLES[func], args, kwargs or {}):
+            if func in _DOUBLES and _fits_double(_DOUBLES[func], args, kwargs):
                 func = _DOUBLES[func]
             elif isinstance(func, compat.HigherOrderOperator):
                 func = compat.as_plain_writes(func)

@@ -88,11 +88,24 @@ def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
         return program
     for module in modules:
         _keep_casts(module)
-    table: dict[Any, Any] = {}
+    opened = {op for module in modules for op in _hidden_views(module)}
     if any(node.target is aten.instance_norm.default and _writes(node) for m in modules for node in m.graph.nodes):
-        # Kept whole, it would pass for an op that writes nothing.
-        table[aten.instance_norm.default] = torch.export.default_decompositions()[aten.instance_norm.default]
+        opened.add(aten.instance_norm.default)  # Kept whole, it would pass for an op that writes nothing.
+    known = torch.export.default_decompositions() if opened else {}
+    table = {op: known[op] for op in opened if op in known}
     return compat.functionalized(program, table)
+
+
+def _hidden_views(module: GraphModule) -> set[Any]:
+    """Ops, such as `einsum`, that gave a view of written memory though their schema does not say that they may."""
+    written = {storage for node in module.graph.nodes if _writes(node) for storage in _storages(node)}
+    return {
+        node.target
+        for node in module.graph.nodes
+        if isinstance(node.target, compat.OpOverload)
+        and not any(result.alias_info for result in compat.schema(node.target).returns)
+        and any(written & _storages(node) & _storages(operand) for operand in node.all_input_nodes)
+    }
 
 
 def _keep_casts(module: GraphModule) -> None:

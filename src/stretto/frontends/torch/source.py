@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from stretto.frontends import shapes as short_form
 from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs
 from stretto.graph import sizes
 from stretto.graph.sizes import Size, Symbol
-from stretto.program.signature import Input, Signature, describe
+from stretto.program.signature import KEYWORDS, Input, Signature, describe
 from stretto.program.tree import Tree
 from stretto.runtime.arguments import from_numpy
 
@@ -37,10 +37,25 @@ class Source:
     optional: frozenset[str] = frozenset()
     example: tuple[Any, ...] | None = None
     """The leaves of the example call, if there was one with data."""
+    rotated: str | None = None
+    """A dict among the arguments whose first entry is moved to its end, to see whether order matters."""
 
     def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(leaves)
-        return {name: tree.build(remaining) for name, tree in self.signature.arguments.items()}
+        arguments = {name: tree.build(remaining) for name, tree in self.signature.arguments.items()}
+        for name, tree in self.signature.arguments.items() if self.rotated else ():
+            for found, keys, mapping in list(tree.mappings(name, arguments[name])):
+                if found == self.rotated and isinstance(mapping, MutableMapping):
+                    mapping[keys[0]] = mapping.pop(keys[0])
+        if self.rotated == KEYWORDS:
+            arguments[self.extra_keywords[0]] = arguments.pop(self.extra_keywords[0])
+        return arguments
+
+    @property
+    def extra_keywords(self) -> list[str]:
+        """The arguments that go to `**kwargs`."""
+        named = inspect.signature(self.module.forward).parameters
+        return [name for name in list(self.signature.arguments)[self.by_position :] if name not in named]
 
     def call(self, leaves: Sequence[Any]) -> Any:
         return self.call_with(self.arguments(leaves))

@@ -30,6 +30,10 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: An
     return torch.where(place * 2 < steps, start + step * place, end - step * (steps - 1 - place)).to(dtype)
 
 
+def _surely(condition: Any) -> bool:
+    return bool(torch.fx.experimental.symbolic_shapes.statically_known_true(condition))
+
+
 def _each(value: Any, rank: int) -> list[Any]:
     return (list(leaves(value)) * rank)[:rank]
 
@@ -101,6 +105,35 @@ def _attention(query: Tensor, *args: Any, **options: Any) -> Tensor | None:
     return F.scaled_dot_product_attention(query * scale, *args, **options)
 
 
+def _nearest_exact(input: Tensor, size: Any, scale_factor: Any, mode: str, **rest: Any) -> Tensor | None:  # noqa: A002
+    """PyTorch's main CPU kernel rounds twice, so from 2 pixels to 41, say, its second pixel starts one place early.
+
+    Its other kernels do as the converter does, and all agree below a factor of 20.
+    """
+    rank = input.ndim - 2
+    if mode != "nearest-exact" or not input.is_cpu or rest.get("align_corners") is not None or rest.get("antialias"):
+        return None
+    if rank > 1 and _surely(input.stride(1) == 1) and _surely(input.shape[1] > 3):  # Channels last.
+        return None
+    factors = _each(scale_factor, rank)
+    wanted = _each(size, rank)
+    if size is None and scale_factor is not None:
+        wanted = [torch.sym_int(n * factor) for n, factor in zip(input.shape[2:], factors, strict=True)]
+    elif size is None or scale_factor is not None or any(isinstance(n, Tensor) for n in wanted):
+        return None
+    axes = list(zip(range(2, input.ndim), input.shape[2:], wanted, factors, strict=True))
+    if all(_surely(new < 20 * old if f is None else f < 20) or _surely(new % old == 0) for _, old, new, f in axes):
+        return None
+    for axis, old, new, factor in axes:
+        place = torch.arange(new, device=input.device)
+        top, bottom = (old, new) if factor is None or rest.get("recompute_scale_factor") else (1 / factor, 1)
+        spacing = place.new_full((), top, dtype=torch.float32) / place.new_full((), bottom, dtype=torch.float32)
+        early = (2 * place + 1) * (spacing.clamp(max=1) * 2.0**40).long() > 2**41 - 3 * 2**15
+        early = early & (place.new_full((), sum(wanted)) > 128) if rank == 2 else early  # Small images: another kernel.
+        input = input.index_select(axis, ((place + 0.5) * spacing).long().maximum(early.long()).clamp(max=old - 1))  # noqa: A001
+    return input
+
+
 _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     torch.linspace: _linspace,
     torch.as_tensor: _as_tensor,
@@ -116,6 +149,8 @@ for _rank in (1, 2, 3):
 
 def substituted(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The call's result, if it was given a dynamic size that another spelling keeps dynamic."""
+    if function is F.interpolate:
+        return _nearest_exact(*args, **kwargs)
     if function not in _SUBSTITUTES:
         return None
     dynamic = any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in leaves([args, *kwargs.values()]))

@@ -16,11 +16,14 @@ from torch.export import ExportedProgram
 
 from stretto import compat
 from stretto.errors import StrettoError, summarize
-from stretto.frontends.torch.attributes import Attributes, left_as_found
+from stretto.frontends.torch.attributes import Attributes
 from stretto.frontends.torch.bounds import with_bounds
-from stretto.frontends.torch.importer import MODEL, Importer, is_users
+from stretto.frontends.torch.encoders import padded_rows_zeroed
+from stretto.frontends.torch.importer import MODEL, Importer
 from stretto.frontends.torch.intercept import Interceptor
+from stretto.frontends.torch.lines import is_users
 from stretto.frontends.torch.mutation import without_distant_writes
+from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import PLAIN, Source
 from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
 from stretto.graph import sizes
@@ -28,7 +31,7 @@ from stretto.graph.aten import AtenGraph, Node, data_dependent_symbols
 from stretto.graph.sizes import Condition, Expr, Point, Size
 from stretto.program.tree import LEAF, Tree
 
-_EXPORTING = threading.RLock()  # Export patches global state.
+EXPORTING = threading.RLock()  # Export patches global state.
 
 
 class ExportError(StrettoError):
@@ -54,6 +57,8 @@ class Trace:
     """Every op that the model ran. It may have read the shape of a result that the graph has no use for."""
     numbers: dict[Condition, Size]
     """The decisions that took a size as a Python number, with that size. Each of its values is another path."""
+    changes_python: bool
+    """Whether the call left something changed that is no tensor of the graph's, such as a counter or a cache."""
 
 
 class _Recorder(torch.nn.Module):
@@ -81,6 +86,7 @@ class _Notes:
         self.unproved: list[tuple[Any, Any]] = []
         self.outputs: list[Any] = []
         self.tree = LEAF
+        self.changes_python = self.in_model = False
         self.interceptor = Interceptor()
         # Export records no casts for an autocast around it, but does for one that it sees being entered.
         self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
@@ -96,15 +102,22 @@ class _Notes:
         arguments = self.source.arguments(leaves)
         before = {name: _contents(value) for name, value in arguments.items()}
         self.attributes = Attributes(self.source.module)
+        found = self.snapshot.contents()
         with ExitStack() as scopes:
             if self.autocast:
                 scopes.enter_context(torch.autocast(self.source.device.type, self.autocast))
             scopes.enter_context(self.interceptor)
+            scopes.enter_context(padded_rows_zeroed())
+            self.in_model = True
             self.tree = Tree.of(self.source.call_with(arguments), self.outputs)
+            self.in_model = False
         if refilled := [name for name, value in arguments.items() if not _unchanged(before[name], _contents(value))]:
             trees = [Tree.of(arguments[name], self.outputs) for name in refilled]
             self.tree = Tree("effects", dict, (None, *refilled), (self.tree, *trees))
-        self.attributes.settle(self.outputs)
+        self.attributes.settle(leaves, self.outputs, self.interceptor.rebindings)
+        self.changes_python = bool(self.snapshot.changed(found))
+        if self.source.device.type != "cpu":
+            self.tree = self.tree.keeping_on_cpu(isinstance(x, torch.Tensor) and x.is_cpu for x in self.outputs)
         for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
             if not isinstance(leaf, (*PLAIN, *_TRACED)):
                 raise StrettoError(
@@ -112,6 +125,16 @@ class _Notes:
                     "dicts or dataclasses."
                 )
         return tuple(leaf for leaf in self.outputs if isinstance(leaf, _TRACED))
+
+    @contextmanager
+    def left_as_found(self) -> Iterator[None]:
+        """Export puts back the attributes that a call replaces, but not those it adds, nor anything further off."""
+        self.snapshot = Snapshot(self.source.module, (spec.value for spec in self.source.signature.inputs))
+        try:
+            yield
+        finally:
+            self.snapshot.restore()
+            self.snapshot.clear_spoiled_caches()
 
     def _declare(self, dynamic: list[tuple[Any, torch.SymInt]]) -> None:
         """Tell the tracer the ranges and ties, and start to listen."""
@@ -196,7 +219,8 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
     source = recorder.notes.source
     specs = [spec for spec in source.signature.inputs if _is_traced(spec)]
     try:
-        with _EXPORTING, quietly(), torch.inference_mode(False), torch.no_grad(), without_autocast():
+        hooks = compat.global_hooks_only_where(lambda: recorder.notes.in_model)  # Export calls wrappers of its own.
+        with EXPORTING, hooks, quietly(), torch.inference_mode(False), torch.no_grad(), without_autocast():
             examples = tuple(
                 torch.empty(sizes.evaluate_shape(spec.shape, point), dtype=spec.dtype, device=source.device)
                 if spec.dtype
@@ -205,7 +229,7 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
             )
             dims = tuple(list(map(dim, spec.shape)) if spec.dtype else dim(spec.value) for spec in specs)
             # `opt_einsum` would fix every size to choose an order, which the converter does without.
-            with torch.backends.opt_einsum.flags(enabled=False), left_as_found(source.module):
+            with torch.backends.opt_einsum.flags(enabled=False), recorder.notes.left_as_found():
                 program = torch.export.export(
                     recorder, examples, None, dynamic_shapes=(dims,) if point else None, strict=False
                 )
@@ -213,11 +237,7 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
     except StrettoError:
         raise
     except Exception as error:
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)
-            if is_users(f.filename) and "contextlib" not in f.filename
-        ]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
         where = f" ({frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
         raise ExportError(summarize(error).rstrip(".") + where) from error
     finally:
@@ -280,4 +300,5 @@ def trace(source: Source, point: Point) -> Trace:
         [defined(guard) for guard in dict.fromkeys(guards) if isinstance(guard, Expr)],
         calls,
         {defined(fixed): size for fixed, size in numbers.items()},
+        notes.changes_python,
     )

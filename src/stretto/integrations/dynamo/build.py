@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.export import Dim
 
+from stretto import compat
 from stretto.compiler.options import Options, names_of, selects
 from stretto.compiler.pipeline import Compiler, trace_model
 from stretto.frontends.torch.source import prepare
@@ -64,6 +65,7 @@ class _Standalone(torch.nn.Module):
 
     def __init__(self, graph: DynamoGraph, args: Sequence[Any], passed: Sequence[int], ranges: Ranges) -> None:
         super().__init__()
+        compat.spare_global_hooks(self)
         self.dynamo, self.passed, self.graph_module = graph, passed, graph.module
         self.fixed = {index: args[index].item() for index in graph.floats}
         self.fixed |= {index: args[index] for index in graph.numbers if index not in passed}

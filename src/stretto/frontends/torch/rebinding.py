@@ -1,0 +1,50 @@
+"""Follows `tensor.data`, which export loses: it reads as a constant, and what is assigned to it is dropped."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from stretto import compat
+from stretto.errors import StrettoError
+from stretto.frontends.torch.lines import users_line
+
+_DATA: Any = torch.Tensor.data
+
+
+class Rebindings:
+    """After `x.data = y`, ops are given `y` in the place of `x`. Earlier views of `x` rightly keep their values."""
+
+    def __init__(self) -> None:
+        self._bound: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
+
+    def current(self, value: Any) -> Any:
+        if not self._bound:
+            return value
+        return compat.pytree.tree_map(lambda x: self._bound[id(x)][1] if id(x) in self._bound else x, value)
+
+    def redirected(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+        """The call to make instead."""
+        if getattr(function, "__self__", None) is not _DATA:
+            return function, self.current(args), self.current(kwargs)
+        return (torch.Tensor.detach, self.current(args), {}) if len(args) == 1 else (self._bind, args, {})
+
+    def _bind(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        self._bound[id(tensor)] = tensor, self.current(data).detach(), users_line(sys._getframe())
+
+    def settle(self, lasting: Iterable[Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """End the rebindings. Returns those of the `lasting` tensors that must be written, with their new values."""
+        bound, self._bound, writes = self._bound, {}, []
+        for old, new, line in (bound.pop(id(x)) for x in lasting if id(x) in bound):
+            if kind_of(old) != kind_of(new):
+                raise StrettoError(
+                    f"The model gives a weight or an input `.data` of another shape or dtype ({line}), which a "
+                    "compiled model cannot remember. Do that before compiling, or use a new tensor."
+                )
+            writes.append((old, new.clone()))
+        return writes
+
+
+def kind_of(x: Any) -> object:
+    return isinstance(x, torch.Tensor) and (x.dtype, [str(size) for size in x.shape])  # `==` would guard.
