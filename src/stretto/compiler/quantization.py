@@ -1,6 +1,6 @@
 """Runs an engine's linear layers in 8 bits, but for those that this would harm.
 
-Convolutions stay in fp16: in 8 bits, TensorRT-RTX 1.4 fails to build or to run them.
+Convolutions stay in fp16 (`EIGHT_BIT_CONVOLUTION`).
 """
 
 import math

@@ -94,12 +94,12 @@ class Library:
         return builder.create_network(1 << int(self.api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
     def new_config(self, builder: Any, quantized: bool = False) -> Any:
-        # NVIDIA asks for REQUIRE_USER_ALLOCATION before a capture, but with it a dynamic engine crashes
-        # TensorRT-RTX 1.4 at its first run. Without it, `capturable` still says when a capture is safe.
+        # NVIDIA asks for REQUIRE_USER_ALLOCATION before a capture, but that can crash (`USER_ALLOCATION`).
+        # Without it, `capturable` still says when a capture is safe.
         config = builder.create_builder_config()
-        if self.rtx and quantized and capability():  # For its default targets, 1.4 builds nothing in 8 bits.
+        if self.rtx and quantized and capability():  # The default targets may not build (`EIGHT_BIT_TARGETS`).
             self.target(config, "current")
-        elif self.rtx and capability() == (7, 5):  # Those begin at Ampere.
+        elif self.rtx and capability() == (7, 5):  # They begin at Ampere.
             self.target(config, "sm75")
         return config
 
@@ -127,8 +127,7 @@ class Library:
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(user_managed)
         config.set_runtime_cache(kernels)
-        # In TensorRT-RTX 1.4 a kernel specialised for one shape is then taken from the cache for another,
-        # with wrong results. Static engines for chosen sizes do the job instead.
+        # Specialised kernels are not safe with a cache (`STALE_SPECIALIZATION`). Static engines do their job instead.
         strategy = self.member("DynamicShapesKernelSpecializationStrategy", "none")
         config.dynamic_shapes_kernel_specialization_strategy = strategy
         return engine.create_execution_context(config), config

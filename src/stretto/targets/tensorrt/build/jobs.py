@@ -28,12 +28,12 @@ class Bench:
     file: BinaryIO
 
 
-def write_plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = ()) -> None:
-    """Any logged error is fatal: TensorRT drops some calls and builds on."""
+def write_plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = (), workarounds: bool = True) -> None:
+    """Any logged error is fatal: TensorRT drops some calls and builds on. Only the self-test omits `workarounds`."""
     library = bench.library
     library.errors.take()
-    network = Network(library, bench.builder)
-    safe = with_weights_as_inputs(fenced(by_rows(graph)), shared)
+    network = Network(library, bench.builder, workarounds)
+    safe = with_weights_as_inputs(fenced(by_rows(graph)) if workarounds else graph, shared)
     try:
         network.add_graph(safe)
     except BuildError as error:

@@ -39,10 +39,7 @@ def output_name(index: int) -> str:
 
 
 def _rejoined(graph: Graph) -> set[Tensor]:
-    """Tensors that are put together from parts of a single other one.
-
-    Where that gives an input again, as `cat(x.split(2))` does, TensorRT-RTX 1.4 never writes the output.
-    """
+    """Tensors that are put together from parts of a single other one, and so may be an input (`REJOINED_OUTPUT`)."""
     sources: dict[Tensor, Tensor] = {}
     rejoined: set[Tensor] = set()
     for layer in graph.layers:
@@ -57,8 +54,9 @@ def _rejoined(graph: Graph) -> set[Tensor]:
 class Network:
     """A TensorRT network under construction. `network[tensor]` is TensorRT's twin of a tensor."""
 
-    def __init__(self, library: Library, builder: Any) -> None:
+    def __init__(self, library: Library, builder: Any, workarounds: bool = True) -> None:
         self.library = library
+        self.workarounds = workarounds
         self.trt = library.new_network(builder)
         self.profile = builder.create_optimization_profile()
         self.constants: dict[Tensor, Constant] = {}
@@ -188,10 +186,10 @@ class Network:
                 raise
             if logged := self.library.errors.take():
                 raise BuildError(logged, index)
-        # Of several outputs, TensorRT-RTX 1.4 may never write one that shares its elements with another.
+        # Only TensorRT knows which of several outputs share their elements (`SHARED_OUTPUT`), so all are in doubt.
         doubtful = set(graph.outputs) - set(self.constants) if len(graph.outputs) > 1 else _rejoined(graph)
         for index, tensor in enumerate(graph.outputs):
-            made = self._recomputed(tensor, index + 1) if tensor in doubtful else self[tensor]
+            made = self._recomputed(tensor, index + 1) if self.workarounds and tensor in doubtful else self[tensor]
             if made.is_network_input or made.is_network_output or tensor in self.constants:
                 made = self.trt.add_identity(made).get_output(0)
             made.name = output_name(index)

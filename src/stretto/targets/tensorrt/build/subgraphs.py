@@ -47,7 +47,7 @@ def _alone(chosen: list[Layer], prelude: list[Layer]) -> Graph:
 
 
 def subgraphs(graph: Graph, at_most: int) -> list[Graph]:
-    """None for a dynamic graph: TensorRT-RTX 1.4 can take one dynamic kernel for another (see `confused_kernels`)."""
+    """None for a dynamic graph, whose kernels could be taken for those of its subgraphs (`CONFUSED_KERNELS`)."""
     weight_bytes = sum(layer.op.data.nbytes for layer in graph.layers if isinstance(layer.op, layers.Constant))
     if graph.dynamic or graph.has_control_flow or weight_bytes > MAX_WEIGHT_BYTES:
         return []

@@ -48,8 +48,8 @@ def branch(condition: Value, yes: Body, no: Body) -> list[Value]:
     tensors = [tensor for graph in graphs for layer in graph.layers for tensor in (*layer.inputs, *layer.outputs)]
     if not set(sizes.symbols([tensor.shape for tensor in (*tensors, *graphs[0].inputs)])):
         return emit_all(control.If(*graphs), _flag(condition), *captured)
-    # With dynamic sizes, TensorRT-RTX 1.4 can run a branch at the sizes of an earlier call, and neither it nor 1.7
-    # builds a branch inside a branch. Taking both sides is harmless, unless one holds a loop that may not end.
+    # With dynamic sizes TensorRT's own branch will not do (`STALE_BRANCH`, `NESTED_BRANCH`).
+    # Taking both sides is harmless, unless one holds a loop that may not end.
     if any(isinstance(layer.op, control.If | control.While) for graph in graphs for layer in graph.layers):
         raise Unsupported("it holds a loop or a branch, and has dynamic sizes")
     builder = active_builder()

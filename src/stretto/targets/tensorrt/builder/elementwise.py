@@ -34,7 +34,7 @@ def _same_constant(a: Value, b: Value) -> bool:
 def where(condition: Value, yes: Operand, no: Operand) -> Value:
     condition, yes, no = same_rank([condition.to(torch.bool), *promote(yes, no)])
     if _same_constant(yes, no):
-        return expand(yes, common_shape(condition, yes))  # TensorRT-RTX 1.4 fails to build such a choice.
+        return expand(yes, common_shape(condition, yes))  # A selection may not build (`EQUAL_CHOICES`).
     return emit(layers.Select(), condition, yes, no)
 
 

@@ -91,7 +91,7 @@ def gather_elements(x: Value, dim: int, indices: Value) -> Value:
 def scatter_elements(x: Value, dim: int, indices: Value, updates: Value) -> Value:
     """As `torch.scatter`, where the indices broadcast to the updates."""
     axis = x.axis(dim)
-    spare = sizes.maximum(updates.shape[axis] - x.shape[axis], 0)  # TensorRT takes no more updates than places.
+    spare = sizes.maximum(updates.shape[axis] - x.shape[axis], 0)  # A place for each (`CROWDED_SCATTER`).
     written = emit(layers.ScatterElements(axis), pad(x, {axis: (0, spare)}), expand(indices, updates.shape), updates)
     return corner(written, x.shape)
 

@@ -74,7 +74,7 @@ active_builder = _BUILDER.get
 
 def emit_all(op: Op, *inputs: "Value") -> list["Value"]:
     if inputs and all(x.data is not None for x in inputs):
-        # TensorRT folds small constants too, but dies on some, such as an integer over zero.
+        # TensorRT folds small constants too, but dies on some (`CONSTANT_DIVISION`).
         tensors = tuple(Tensor(carried(x.dtype), x.shape) for x in inputs)
         layer = Layer.of(op, tensors, "")
         if not list(layer.sizes()) and math.prod(layer.outputs[0].shape) <= _FOLDED_ELEMENTS:
@@ -320,7 +320,7 @@ def binary(function: str, a: Operand, b: Operand, dtype: torch.dtype | None = No
     a, b = promote(a, b, dtype=dtype)
     for fixed, other in ((a, b), (b, a)) if function in ("and", "or") and a.rank else ():
         if fixed.data is not None and fixed.data.numel() == 1 and bool(fixed.data) == (function == "or"):
-            # TensorRT-RTX 1.4 fails to build an operation that one operand decides.
+            # The constant is the result, and the operation may not build (`DECIDED_LOGIC`).
             return emit(layers.Slice((0,) * a.rank, other.shape, (0,) * a.rank), fixed)
     return emit(layers.Binary(function), a, b)
 

@@ -67,7 +67,7 @@ def conv(
 def _convolved(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
     if x.dtype != torch.bfloat16 or op.groups == 1 or weight.shape[1] != 1:
         return emit(op, x, weight, *biases)
-    # TensorRT-RTX 1.4 has no kernel for a depthwise one in bfloat16.
+    # Float32 has the kernel that bfloat16 lacks (`DEPTHWISE_BFLOAT16`).
     return emit(op, *(operand.widened() for operand in (x, weight, *biases))).to(x.dtype)
 
 
@@ -169,8 +169,7 @@ def conv_transpose(
 ) -> Value:  # fmt: skip
     """A plain convolution whose channels are then interleaved, for the same arithmetic.
 
-    TensorRT's own layer will not do: in TensorRT-RTX 1.4 it gives wrong numbers, and no error, in 3-D
-    with a stride or groups and in 2-D between casts.
+    TensorRT's own layer will not do (`TRANSPOSED_CONVOLUTION`).
     """
     steps, gaps, crops = (_geometry(weight, *given) for given in ((stride, 1), (dilation, 1), (padding, 0)))
     wanted = (1,) * (weight.rank == 3) + out.shape[2 - weight.rank :]

@@ -16,7 +16,7 @@ from stretto.targets.tensorrt.converters.logarithm import logaddexp
 from stretto.targets.tensorrt.converters.registry import aten, converts
 
 MAX_DIFFERENCES = 8
-"""TensorRT-RTX 1.7 takes many minutes to build 17 differences of a tensor with dynamic sizes."""
+"""Well short of the number that stalls a build (`SLOW_DIFFERENCES`)."""
 
 
 def _scan(combine: Callable[[list[Value], list[Value]], list[Value]], parts: list[Value], dim: int) -> list[Value]:

@@ -1,6 +1,6 @@
 """Quotients and remainders, with PyTorch's signs.
 
-There is no `&` or `|` here: TensorRT-RTX 1.4 fails to build some with a constant operand.
+There is no `&` or `|` here, since one of its operands could be a constant (`DECIDED_LOGIC`).
 """
 
 import math
@@ -58,7 +58,7 @@ def _float_fmod(a: Value, b: Value, dtype: torch.dtype) -> Value:
     divisor = elementwise.maximum(divisor, 1)
     steps = (elementwise.maximum(high - low - done, 0) for done in range(0, math.ceil(span), 62))
     factors = [rest, *(elementwise.remainder(gather(shifts, 0, elementwise.minimum(n, 62)), divisor) for n in steps)]
-    # In a tree: with a chain of remainders beside a dynamic reduction, TensorRT's build never ends.
+    # In a tree, since a chain can stall the build (`REMAINDER_CHAIN`).
     while len(factors) > 1:
         factors = [*factors[2:], elementwise.remainder(factors[0] * factors[1], divisor)]
     (rest,) = factors

@@ -43,7 +43,7 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: b
     if x.rank == 4 and (mode, padding) != (_NEAREST, _REFLECTION):
         layer = GridSample(("linear", "nearest", "cubic")[mode], ("fill", "clamp", "reflect")[padding], align_corners)
         return emit(layer, x, grid)
-    # TensorRT-RTX 1.4 samples no volumes, and picks the other pixel where a reflection falls between two.
+    # Gathers do what TensorRT's layer cannot (`VOLUME_SAMPLING`, `REFLECTED_SAMPLING`).
     batch, channels, *extents = x.shape
     count = math.prod(out.shape[2:])
     flat, points = (

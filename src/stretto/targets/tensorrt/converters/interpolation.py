@@ -95,7 +95,7 @@ def _scaled_by(size: Size, wanted: Size, factor: float) -> bool:
 def interpolate(mode: str, x: Value, out: Var, align_corners: bool, factors: Factors | None) -> Value:
     factors = [float(f) if f is not None and f > 0 else None for f in factors or [None] * (x.rank - 2)]
     axes = list(zip(x.shape[2:], out.shape[2:], factors, strict=True))
-    fixed = all(isinstance(size, int) for size in (*x.shape[2:], *out.shape[2:]))
+    fixed = all(isinstance(size, int) for size in (*x.shape[2:], *out.shape[2:]))  # Else gathers (`VARYING_RESIZE`).
     native = fixed and (align_corners or all(f is None or _scaled_by(size, wanted, f) for size, wanted, f in axes))
     if mode.startswith("nearest"):
         doubles = all(any(wanted == size * 2**n for n in range(8)) for size, wanted, _ in axes)

@@ -52,6 +52,6 @@ def cross_entropy(
         losses = -reduce("sum", weighted * target, axis)
         return losses if reduction == _NONE else reduce("avg" if reduction == _MEAN else "sum", losses, None)
     losses, weights, counts = _losses(scores, target, weight, ignored)
-    if smoothing:
+    if smoothing:  # By a sum and not a mean (`WEIGHTED_MEAN`).
         losses = losses * (1 - smoothing) - where(counts, reduce("sum", weighted, axis), 0.0) * (smoothing / classes)
     return _reduced(losses, weights, reduction)

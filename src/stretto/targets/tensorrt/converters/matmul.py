@@ -9,8 +9,7 @@ from stretto.targets.tensorrt.builder.value import Value, emit, same_rank
 from stretto.targets.tensorrt.converters.registry import aten, converts
 
 SHALLOW = 8
-"""TensorRT writes out a vector's product with fewer terms than this as elementwise work. A chain of those, as in a
-small recurrent network, becomes one kernel whose source grows exponentially, and which never finishes compiling."""
+"""A vector's product is padded to this many terms, so that it stays a product (`SHALLOW_PRODUCTS`)."""
 
 
 def product(a: Value, b: Value, transpose_b: bool = False) -> Value:

@@ -76,8 +76,7 @@ def _network(
     length, batch, _ = x.shape
     stacked = first if isinstance(first, list) else [first]
     if isinstance(length, Expr) and isinstance(batch, int):
-        # TensorRT-RTX 1.4 can hang as it loads a loop of dynamic length over states of fixed shape.
-        # A spare row at the greatest length makes their shape dynamic too.
+        # A spare row at the greatest length makes the states' shape dynamic too (`HANGING_LOOP`).
         x, *stacked = (pad(part, {1: (0, length // bounds(length)[1])}) for part in (x, *stacked))
     directions = 1 + bidirectional
     each = len(weights) // (layers * directions)

@@ -93,7 +93,7 @@ def index_copy(
 
 @converts(aten.index_add.default)
 def index_add(x: Value, dim: int, indices: Value, source: Value, alpha: Operand) -> Value:
-    if alpha == 0 and not x.dtype.is_floating_point:  # TensorRT-RTX 1.4 fails to fold this for bools.
+    if alpha == 0 and not x.dtype.is_floating_point:  # For bools the product may not build (`DECIDED_LOGIC`).
         return x
     return index_copy(x, dim, indices, source if alpha == 1 else source * as_value(alpha, x.dtype), "sum")
 

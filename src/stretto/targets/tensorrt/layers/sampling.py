@@ -25,7 +25,7 @@ class Resize(Op):
     def infer(self, x: Tensor) -> Tensor:
         require(x.rank == len(self.size) + 2 and x.rank in ((4,) if self.mode == "cubic" else (3, 4, 5)), f"{self}")
         fixed = all(isinstance(size, int) for size in x.shape[2:])
-        require(fixed, "TensorRT-RTX 1.4 can resize wrongly when the size of the image varies")
+        require(fixed, "a resize needs an image of fixed size (`VARYING_RESIZE`)")
         return Tensor(common_dtype("resize", FLOATS, x), (*x.shape[:2], *self.size))
 
 
@@ -38,6 +38,6 @@ class GridSample(Op):
     align_corners: bool
 
     def infer(self, x: Tensor, grid: Tensor) -> Tensor:
-        require((self.mode, self.edge) != ("nearest", "reflect"), "TensorRT rounds before it reflects, PyTorch after")
+        require((self.mode, self.edge) != ("nearest", "reflect"), "nearest with reflection (`REFLECTED_SAMPLING`)")
         require(x.rank == grid.rank == 4, f"{self} of {x.shape} at {grid.shape}")
         return Tensor(common_dtype("grid sampling", FLOATS, x, grid), (*x.shape[:2], *grid.shape[1:3]))

@@ -1,1 +1,1 @@
-"""The faults of TensorRT that Stretto works around."""
+"""The faults of TensorRT that Stretto works around. `table` lists them all."""

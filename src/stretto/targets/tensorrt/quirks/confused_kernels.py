@@ -1,8 +1,7 @@
-"""Keeps TensorRT from taking one fused kernel for another.
+"""Keeps TensorRT from taking one fused kernel for another (`CONFUSED_KERNELS`).
 
-In a dynamic engine, each product that is fused with the work after it takes its sizes as arguments. If two
-do the same work on the same shapes but list their sizes differently, TensorRT-RTX 1.4 gives wrong results
-from the second, and no error. Only the plan shows how they are listed, and it does so as text.
+In a dynamic engine, each product that is fused with the work after it takes its sizes as arguments.
+Only the plan shows how they are listed, and it does so as text.
 """
 
 import re

@@ -1,9 +1,6 @@
-"""Keeps TensorRT from one fusion that it gets wrong.
+"""Keeps TensorRT from one fusion that it gets wrong (`NARROWED_PRODUCT`).
 
-TensorRT-RTX 1.4 fuses a matrix product or convolution with the elementwise work around it. If that work
-widens a half type, meets a float32 tensor and narrows again, the kernel gives garbage and no error.
-Either cast alone is fine. So a gather that moves nothing, which cannot join such a kernel, goes before
-the narrowing cast.
+A gather that moves nothing, which cannot join a fused kernel, goes before the narrowing cast.
 """
 
 import dataclasses

@@ -88,8 +88,8 @@ def transpose(net: Network, op: layers.Transpose, x: Tensor) -> Any:
 
 @emits(layers.Slice)
 def slice_(net: Network, op: layers.Slice, x: Tensor, *fill: Tensor) -> Any:
-    # With any other stride on an axis that a reduction has kept, TensorRT-RTX 1.4 reduces only part of that axis.
-    stride = tuple(1 if size == 1 else step for size, step in zip(op.shape, op.stride, strict=True))
+    # An axis of size 1 may be one that a reduction has kept (`STRIDED_REDUCTION`), and any stride reads it alike.
+    stride = tuple(1 if size == 1 and net.workarounds else step for size, step in zip(op.shape, op.stride, strict=True))
     vectors = (op.start, op.shape, stride)
     layer = net.trt.add_slice(net[x], *((1,) * x.rank if _dynamic(v) else v for v in vectors))
     layer.mode = net.library.member("SampleMode", op.mode)

@@ -1,0 +1,119 @@
+"""Every fault of TensorRT that Stretto works around. The code that avoids one cites its name in backticks.
+
+All workarounds are on in every release, since a fault that was seen in one may be in the others too.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stretto.targets.tensorrt.quirks import examples
+
+
+@dataclass(frozen=True)
+class Quirk:
+    seen_in: tuple[str, ...]
+    """Releases of TensorRT-RTX. Faults that need a GPU have only been looked for in 1.4."""
+    fault: str
+    example: Callable[[], examples.Example] | None = None
+    """There is none if the fault needs a setting or a layer that graphs do not have, or is a hang, or is not known."""
+    shown: bool = False
+    """Whether the example itself is known to go wrong in those releases. If not, it only has the form that did."""
+
+
+QUIRKS = {
+    # Wrong results, with no error.
+    "WRONG_FUSIONS": Quirk(
+        ("1.4",), "Some fusions of pads, reshapes and broadcasts give wrong values when sizes vary."
+    ),
+    "NARROWED_PRODUCT": Quirk(
+        ("1.4",),
+        "A product or convolution gives garbage if the elementwise work that is fused with it widens a half type, "
+        "meets a float32 tensor and narrows again. Either cast alone is fine.",
+        examples.narrowed_product,
+    ),
+    "CONFUSED_KERNELS": Quirk(
+        ("1.4",),
+        "If two fused kernels of a dynamic engine do the same work on the same shapes, but list their sizes "
+        "differently, the second gives wrong values.",
+        examples.confused_kernels,
+    ),
+    "STALE_SPECIALIZATION": Quirk(
+        ("1.4",), "A kernel that was specialised for one shape is taken from the runtime cache for another."
+    ),
+    "STRIDED_REDUCTION": Quirk(
+        ("1.4",),
+        "A stride other than 1 along an axis that a reduction has kept makes it reduce only part of that axis.",
+        examples.strided_reduction,
+    ),
+    "SHARED_OUTPUT": Quirk(
+        ("1.4",), "An output that shares its elements with another may never be written.", examples.shared_output
+    ),
+    "REJOINED_OUTPUT": Quirk(
+        ("1.4",), "An output that is an input cut up and joined again is never written.", examples.rejoined_output
+    ),
+    "STALE_BRANCH": Quirk(
+        ("1.4",), "When sizes vary, a branch can run at the sizes of an earlier call.", examples.stale_branch
+    ),
+    "TRANSPOSED_CONVOLUTION": Quirk(
+        ("1.4",), "The deconvolution layer gives wrong values in 3-D with a stride or groups, and in 2-D between casts."
+    ),
+    "VARYING_RESIZE": Quirk(("1.4",), "A resize can give wrong values when the size of the image varies."),
+    "REFLECTED_SAMPLING": Quirk(
+        ("1.4",),
+        "Nearest grid sampling rounds before it reflects, so between two pixels it picks the wrong one.",
+    ),
+    "WEIGHTED_MEAN": Quirk(
+        ("1.4",), "A weighted mean over a middle axis can be 3% off in a large dynamic engine. The cause is not known."
+    ),
+    # The build fails.
+    "NESTED_BRANCH": Quirk(
+        ("1.4", "1.7"), "When sizes vary, a branch inside a branch does not build.", examples.nested_branch, shown=True
+    ),
+    "EQUAL_CHOICES": Quirk(
+        ("1.4",), "A selection between two equal constants may not build.", examples.equal_choices, shown=True
+    ),
+    "DECIDED_LOGIC": Quirk(
+        ("1.4",),
+        "An `and` or an `or` may not build if a constant operand decides its result.",
+        examples.decided_logic,
+        shown=True,
+    ),
+    "CONSTANT_DIVISION": Quirk(
+        ("1.4", "1.7"),
+        "Dividing an integer constant by a constant zero kills the process that builds.",
+        examples.constant_division,
+        shown=True,
+    ),
+    "VOLUME_SAMPLING": Quirk(("1.4",), "Grid sampling in three dimensions does not build."),
+    "EIGHT_BIT_TARGETS": Quirk(("1.4",), "Nothing in 8 bits builds for the default targets, only for the current GPU."),
+    "EIGHT_BIT_CONVOLUTION": Quirk(("1.4",), "A convolution in 8 bits fails to build or to run."),
+    # The engine builds, and fails on the GPU.
+    "DEPTHWISE_BFLOAT16": Quirk(
+        ("1.4",), "There is no kernel for a depthwise convolution in bfloat16.", examples.depthwise_bfloat16
+    ),
+    "CROWDED_SCATTER": Quirk(
+        ("1.4",), "A scatter with more updates than places builds, and fails when it runs.", examples.crowded_scatter
+    ),
+    "USER_ALLOCATION": Quirk(
+        ("1.4",), "With the flag REQUIRE_USER_ALLOCATION, a dynamic engine crashes the process at its first run."
+    ),
+    # Building or loading takes minutes, or never ends.
+    "SLOW_DIFFERENCES": Quirk(("1.7",), "17 differences in a row of a tensor with dynamic sizes take many minutes."),
+    "REMAINDER_CHAIN": Quirk(
+        ("1.4", "1.7"), "A chain of integer remainders beside a dynamic reduction never finishes building."
+    ),
+    "SHALLOW_PRODUCTS": Quirk(
+        ("1.4",),
+        "A vector's product with fewer than 8 terms is written out as elementwise work. A chain of those, as in a "
+        "small recurrent network, becomes one kernel whose source grows exponentially and never finishes compiling.",
+    ),
+    "HANGING_LOOP": Quirk(("1.4",), "Loading a loop of dynamic length over states of fixed shape can hang."),
+    # Effects on the rest of the process.
+    "RESHAPING_LEAKS": Quirk(
+        ("1.4",),
+        "Each change of shape takes host memory until the context is freed, and each context loses some for good.",
+    ),
+    "LOADING_CAPTURES": Quirk(
+        ("1.4",), "Loading a plan records a CUDA graph, which makes another thread's device-wide synchronise fail."
+    ),
+}
