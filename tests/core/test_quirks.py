@@ -45,6 +45,7 @@ def test_an_example_builds_unless_its_entry_says_otherwise(name):
         pytest.skip("the table says nothing of this release")
     EXAMPLES[name].graph.verify()
     fails = name in BUILD_FAULTS and release in QUIRKS[name].seen_in
+    assert QUIRKS[name].shown or not fails
     assert isinstance(as_written(EXAMPLES[name].graph), BuildError if fails else bytes)
 
 

@@ -6,8 +6,7 @@ import torch
 
 from stretto.targets.tensorrt import reference
 from stretto.targets.tensorrt.layers.graph import Op
-from tests.recordings.cases import CASES, POINT, ROUNDING
-from tests.recordings.record import RECORDED, key
+from stretto.targets.tensorrt.selftest.cases import CASES, POINT, RECORDED, ROUNDING, key
 
 
 @pytest.fixture(scope="module")

@@ -192,12 +192,15 @@ def ops(
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    check: Annotated[bool, Option("--check", help="Also test TensorRT's layers and known faults on the GPU.")] = False,
+    as_json: Json = False,
+) -> None:
     """Check that the GPU, driver, PyTorch and TensorRT go together. Exits with 1 if not."""
     with reporting(as_json, None) as out:
         from stretto.cli.doctor import examine
 
-        examine(out)
+        examine(out, check)
 
 
 def main() -> None:

@@ -149,12 +149,23 @@ def _trial(machine: Machine) -> Finding:
     return Finding("Trial", "ok", f"a small model built, {ran} and agreed with PyTorch")
 
 
-def examine(out: Output) -> None:
+def examine(out: Output, check: bool = False) -> None:
     with out.working("Looking at this machine"):
         machine = _look()
+    if check and not machine.torch_sees_gpu:
+        raise StrettoError(
+            "`stretto doctor --check` needs a GPU, and there is no usable one. `stretto doctor` says why."
+        )
     findings = diagnose(machine)
     if not any(finding.status == "problem" for finding in findings):
         findings.append(_trial(machine))
+    if check and any(finding.status == "problem" for finding in findings):
+        findings.append(Finding("Self-test", "note", "not run", "Fix the problems above first."))
+    elif check:
+        from stretto.cli.selftest import self_test
+
+        with out.working("Testing TensorRT on this GPU"):
+            findings += self_test()
     ok = not any(finding.status == "problem" for finding in findings)
     out.status = Exit.OK if ok else Exit.CHECK_FAILED
     out.result(

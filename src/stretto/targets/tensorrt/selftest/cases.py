@@ -3,16 +3,24 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from stretto.graph.sizes import Symbol
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers import control, sampling
 from stretto.targets.tensorrt.layers.dtypes import DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor
 
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+RECORDED = Path(__file__).with_name("recorded.npz")
+"""The bytes that TensorRT gave on a GPU for each output of each case, under its `key`."""
 F32, F16, BF16, I64, I32 = torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32
 INF, NAN = math.inf, math.nan
 EXACT = 0.0
@@ -32,7 +40,7 @@ class Case:
     """The flat positions at which the result depends on the order that a kernel works in."""
 
     @property
-    def digest(self):
+    def digest(self) -> str:
         """Changes with the question, so that an old answer is never compared with a new one."""
         ops = [layer.op for layer in self.graph.layers]
         weights = [op.data.tobytes() for op in ops if isinstance(op, layers.Constant)]
@@ -43,21 +51,28 @@ class Case:
 CASES: dict[str, Case] = {}
 
 
-def as_bytes(x):
+def key(name: str, output: int) -> str:
+    return f"{name}; {CASES[name].digest}; {output}"
+
+
+def as_bytes(x: torch.Tensor) -> Bytes:
     return (
         x.flatten().contiguous().view(torch.uint8).numpy() if x.numel() else torch.empty(0, dtype=torch.uint8).numpy()
     )
 
 
-def described(x):
+def described(x: torch.Tensor) -> Tensor:
     return Tensor(DType(str(x.dtype).removeprefix("torch.")), tuple(x.shape))
 
 
-def constant(x):
+def constant(x: torch.Tensor) -> layers.Constant:
     return layers.Constant(described(x).dtype, tuple(x.shape), as_bytes(x))
 
 
-def case(name, op, *inputs, weights=(), tolerance=None, dynamic=False, undefined=()):
+def case(
+    name: str, op: Op, *inputs: torch.Tensor, weights: Sequence[torch.Tensor] = (), tolerance: float | None = None,
+    dynamic: bool = False, undefined: Iterable[int] = (),
+) -> None:  # fmt: skip
     """`op` on `inputs`, then on constant `weights`. If `dynamic`, one more input gives the size `N`."""
     given = tuple(map(described, inputs))
     constants = [Layer.of(constant(weight), (), "") for weight in weights]
@@ -69,7 +84,7 @@ def case(name, op, *inputs, weights=(), tolerance=None, dynamic=False, undefined
     CASES[name] = Case(Graph(given, (*constants, layer), layer.outputs), inputs, tolerance, tuple(undefined))
 
 
-def noise(*shape, dtype=F32, seed=1):
+def noise(*shape: int, dtype: torch.dtype = F32, seed: int = 1) -> torch.Tensor:
     """Numbers from -2 to 2 that are the same in every release of PyTorch."""
     index = torch.arange(math.prod(shape)) + 1000 * seed
     whole = ((index * index * 7919 + index * 104729) % 8191 - 4095).reshape(shape)
@@ -78,7 +93,7 @@ def noise(*shape, dtype=F32, seed=1):
     )
 
 
-def pairs(values):
+def pairs(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two vectors that hold every pair of the values."""
     return values.repeat_interleave(len(values)), values.repeat(len(values))
 
@@ -89,7 +104,7 @@ LARGE = torch.tensor([2**53 + 1, 2**53, -(2**55) - 3, 2**31, -(2**31) - 1, 2**32
 SPOTTED = noise(1, 1, 6, 8).flatten().index_fill(0, torch.tensor([0, 11, 29, 47]), NAN).reshape(1, 1, 6, 8)
 
 
-def _sources():
+def _sources() -> None:
     for x in (EDGES, EDGES.half(), EDGES.bfloat16(), LARGE, noise(5, dtype=torch.bool), noise(5, dtype=I32)):
         case(str(x.dtype), constant(x), tolerance=EXACT)
     for name, size in {"floor": (3 - N) // 3, "mod": (3 - N) % 5, "large": N * 2**40 + 1}.items():
@@ -98,7 +113,7 @@ def _sources():
     case("varying", layers.Iota(N * 2), dynamic=True)
 
 
-def _elementwise():
+def _elementwise() -> None:
     finite = torch.tensor([0.0, -0.0, 0.5, -0.99, 1.5, 2.5, -2.5, 255.0, 2049.0, 2051.0, 60000.0])
     for x, target in itertools.product((finite, finite.half(), LARGE, LARGE.int(), LARGE > 0), DType):
         case(f"to {target} from", layers.Cast(target), x, tolerance=EXACT)
@@ -140,7 +155,7 @@ def _elementwise():
         case(function, layers.Binary(function), *pairs(torch.tensor([True, False])))
     case("broadcast", layers.Binary("sub"), noise(3, 1), noise(1, 4))
     case("empty", layers.Binary("sum"), noise(0, 3), noise(1, 3))
-    activations = dict.fromkeys(("relu", "sigmoid", "tanh", "gelu_erf", "gelu_tanh"), ())
+    activations: dict[str, tuple[float, ...]] = dict.fromkeys(("relu", "sigmoid", "tanh", "gelu_erf", "gelu_tanh"), ())
     activations |= {"leaky_relu": (0.1,), "clip": (-1.0, 2.0), "hard_sigmoid": (1 / 6, 0.5)}
     for (function, parameters), dtype in itertools.product(activations.items(), (F32, F16)):
         case(
@@ -153,7 +168,7 @@ def _elementwise():
         case(f"of {a.dtype} by", layers.Select(), noise(len(a), dtype=torch.bool), a, b, tolerance=EXACT)
 
 
-def _movement():
+def _movement() -> None:
     block = noise(3, 4)
     case("", layers.Reshape((2, 1, 6)), block, tolerance=EXACT)
     case("empty", layers.Reshape((4, 0, 2)), noise(0, 3))
@@ -181,7 +196,8 @@ def _movement():
     case("into a corner", layers.ScatterElements(0), noise(5, 4), places, noise(2, 3, seed=2), tolerance=EXACT)
 
 
-def _reductions():
+def _reductions() -> None:
+    function: Any
     rows = torch.stack(pairs(FEW_EDGES[:6]), 1)
     for function in ("sum", "prod", "max", "min", "avg"):
         nan_first = range(6) if function in ("max", "min") else ()
@@ -216,12 +232,13 @@ def _reductions():
     case("varying", layers.TopK(N, 0, False), noise(16, 2), tolerance=EXACT, dynamic=True)
 
 
-def _networks():
+def _networks() -> None:
+    kind: Any
     masked = torch.tensor([[1, 2, -INF], [-INF] * 3, [1e4, -1e4, 1e4], [NAN, 0, 1], [INF, 0, 1]])
     for dtype in (F32, F16, BF16):
         tolerance = TF32 if dtype == F32 else 2 * ROUNDING[dtype]
 
-        def some(*shape, seed=1, dtype=dtype):
+        def some(*shape: int, seed: int = 1, dtype: torch.dtype = dtype) -> torch.Tensor:
             return noise(*shape, dtype=dtype, seed=seed) / 2
 
         case("", layers.Softmax(1), masked.to(dtype))
@@ -266,7 +283,10 @@ def _networks():
     case("volume", conv, noise(1, 2, 2, 3, 4), weights=[noise(2, 2, 2, 2, 2) / 4], tolerance=TF32)
 
 
-def _images():
+def _images() -> None:
+    function: Any
+    mode: Any
+    edge: Any
     for function, dtype in itertools.product(("max", "average"), (F32, F16)):
         padded = layers.Pool((2, 2), (1, 0), (2, 1), function, (3, 2))
         case(f"{function} padded", padded, noise(1, 2, 6, 5, dtype=dtype) - 3)
@@ -296,7 +316,7 @@ def _images():
             case(f"{mode} {edge} {corners=}", sampling.GridSample(mode, edge, corners), image, grid, tolerance=2e-5)
 
 
-def _body(examples, *steps, outputs):
+def _body(examples: Sequence[torch.Tensor], *steps: tuple[Any, ...], outputs: Sequence[int]) -> Graph:
     """A graph in which each step is an op and the numbers of the tensors that it reads."""
     tensors, made = list(map(described, examples)), []
     for op, *read in steps:
@@ -305,7 +325,7 @@ def _body(examples, *steps, outputs):
     return Graph(tuple(tensors[: len(examples)]), tuple(made), tuple(tensors[number] for number in outputs))
 
 
-def _control():
+def _control() -> None:
     x, limit = noise(3), torch.tensor(20.0)
     yes, no = (_body([x], (layers.Unary(function), 0), outputs=[1]) for function in ("neg", "abs"))
     for flag in (torch.tensor(True), torch.tensor(False)):
