@@ -107,6 +107,14 @@ def test_attention_is_masked_before_its_projections_and_in_its_bias(causal, mask
     assert (48, 48) not in selected
 
 
+@pytest.mark.oldest
+def test_attention_with_heads_of_an_odd_size_gets_its_buckets():
+    calls = [[sample(b, 8, n, 15, dtype=torch.half) for _ in range(3)] for b, n in [(2, 40), (4, 144), (1, 9)]]
+    shapes = ["b=1..4,8,n=9..144,15", "b,8,n,15", "b,8,n,15"]
+    fast = check(F.scaled_dot_product_attention, *map(tuple, calls), shapes=shapes, buckets=True)
+    assert fast.report.buckets and not fast.report.notes
+
+
 def test_a_padded_batch_and_an_exact_size_need_no_mask():
     model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveAvgPool2d(1)).eval()
     table = table_of(stretto.compile(model, shapes=["b=1..8,3,h=8..32,16"], buckets=False))

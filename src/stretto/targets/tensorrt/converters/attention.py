@@ -37,8 +37,7 @@ def _fuses(q: Value, v: Value) -> bool:
 
 def _bias(mask: Value, written_out: bool) -> Value:
     if mask.dtype == torch.bool:
-        # Given a selection, TensorRT adds seven kernels that look for tiles to skip, which cost more than they save.
-        return unary("log", mask.to(torch.float16)).widened()
+        return unary("log", mask.to(torch.float16)).widened()  # `SELECTED_MASK`
     if written_out and mask.dtype == torch.float16:  # There, the lowest number swallows any score that it is added to.
         return where(mask < -6e4, mask.widened() * 2**20, mask.widened())
     return mask.widened()

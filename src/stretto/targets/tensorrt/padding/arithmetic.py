@@ -32,12 +32,14 @@ def _are_scores(x: Padded) -> bool:
     return bool(x.axes) and any(factor.fill == FINITE for factor in x.axes[-1])
 
 
-def _hiding(p: Padder, scores: Padded, bias: Tensor) -> Padded:
+def _hiding(p: Padder, scores: Padded, bias: Tensor | None = None) -> Padded:
     """`scores + bias`, with minus infinity for padded keys. As an addend, the mask goes inside attention's kernel."""
-    last, rank = len(scores.axes) - 1, bias.rank
-    hidden = p.constant(-math.inf, bias.dtype, rank)
-    bias = p.emit(layers.Select(), p.true_places({last: scores.axes[last]}, rank), bias, hidden)
-    return _filled(Padded(p.emit(layers.Binary("sum"), scores.tensor, bias), unknown(scores.axes)), last, -math.inf)
+    last, dtype = len(scores.axes) - 1, scores.tensor.dtype
+    true = p.true_places({last: scores.axes[last]}, last + 1)
+    addend = p.cast(p.emit(layers.Unary("log"), p.cast(true, DType.FLOAT16)), dtype)  # `SELECTED_MASK`
+    if bias is not None:
+        addend = p.compute("sum", p.emit(layers.Select(), true, bias, p.constant(0, dtype, last + 1)), addend)
+    return _filled(Padded(p.compute("sum", scores.tensor, addend), unknown(scores.axes)), last, -math.inf)
 
 
 @pads(layers.Cast)
@@ -102,7 +104,7 @@ def top_k(p: Padder, op: layers.TopK, x: Padded) -> list[Padded]:
 @pads(layers.Softmax)
 def softmax(p: Padder, op: layers.Softmax, x: Padded) -> Padded:
     if _are_scores(x) and op.axis == len(x.axes) - 1:
-        x = _hiding(p, x, p.constant(0, x.tensor.dtype, x.tensor.rank))
+        x = _hiding(p, x)
     return _filled(Padded(p.emit(op, p.masked(x, [op.axis], -math.inf).tensor), unknown(x.axes)), op.axis, 0)
 
 

@@ -84,6 +84,11 @@ QUIRKS = {
         examples.constant_division,
         shown=True,
     ),
+    "SELECTED_MASK": Quirk(
+        ("1.4",),
+        "If attention's bias selects between two constants, TensorRT adds seven kernels that look for tiles to skip. "
+        "They cost more than they save, and with heads of 15 elements they do not build.",
+    ),
     "VOLUME_SAMPLING": Quirk(("1.4",), "Grid sampling in three dimensions does not build."),
     "EIGHT_BIT_TARGETS": Quirk(("1.4",), "Nothing in 8 bits builds for the default targets, only for the current GPU."),
     "EIGHT_BIT_CONVOLUTION": Quirk(("1.4",), "A convolution in 8 bits fails to build or to run."),
