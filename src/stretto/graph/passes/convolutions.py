@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from stretto.graph.aten import AtenGraph, Node, Var
+from stretto.graph.patterns import calls
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d)
@@ -94,7 +95,7 @@ class _Folding:
         return self.forms.get(operand) if alike else None
 
     def form(self, node: Node) -> _Linear | None:
-        if getattr(node.op, "overloadpacket", None) in _CONVOLUTIONS:
+        if calls(node, *_CONVOLUTIONS):
             x, weight, bias = node.args[:3]
             if (
                 x.rank != weight.rank

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stretto.graph.aten import AtenGraph, Node, Var
+from stretto.graph.patterns import Matcher, replace_matches
 
 aten = torch.ops.aten
 
@@ -36,56 +37,44 @@ def _matches(found: Polynomial | None, wanted: Polynomial) -> bool:
     return all(math.isclose(found[term], wanted[term], rel_tol=1e-6) for term in wanted)
 
 
-class _Reader:
-    """Reads arithmetic as a polynomial, so that any order of writing it is recognised."""
+def _ancestors(matcher: Matcher, var: Var, depth: int = _DEPTH) -> list[Var]:
+    deeper = node.inputs if depth and (node := matcher.maker(var, *_ARITHMETIC)) else []
+    return [var, *(found for operand in deeper for found in _ancestors(matcher, operand, depth - 1))]
 
-    def __init__(self, graph: AtenGraph) -> None:
-        self.makers = graph.makers()
 
-    def ancestors(self, var: Any, depth: int = _DEPTH) -> list[Var]:
-        if not isinstance(var, Var):
-            return []
-        node = self.makers.get(var)
-        deeper = node.inputs if node and node.op in _ARITHMETIC and depth else []
-        return [var, *(found for operand in deeper for found in self.ancestors(operand, depth - 1))]
-
-    def read(self, operand: Any, atoms: dict[Var, Polynomial], depth: int = _DEPTH) -> Polynomial | None:
-        if not isinstance(operand, Var):
-            return {(0, 0): operand} if isinstance(operand, int | float) else None
-        node = self.makers.get(operand)
-        if operand in atoms or not node or node.op not in _ARITHMETIC or node.args[2:] not in ((), (1,)) or not depth:
-            return atoms.get(operand)
-        a, b = (self.read(arg, atoms, depth - 1) for arg in node.args[:2])
-        if a is None or b is None:
-            return None
-        if node.op is aten.add.Tensor:
-            return {term: a.get(term, 0) + b.get(term, 0) for term in a | b}
-        if node.op is aten.mul.Tensor:
-            return _product(a, b)
-        number = b.get((0, 0)) if len(b) == 1 else None
-        if node.op is aten.div.Tensor:
-            return _product(a, {(0, 0): 1 / number}) if number else None
-        return _product(a, a if number == 2 else _product(a, a)) if number in (2, 3) else None
-
-    def gelu(self, result: Var) -> tuple[Var, str] | None:
-        """The input and the `approximate` argument, if `result` is a GELU."""
-        for curve in self.ancestors(result):
-            if (node := self.makers.get(curve)) and node.op in _ARGUMENTS:
-                kind, argument = _ARGUMENTS[node.op]
-                for x in self.ancestors(node.args[0]):
-                    atoms = {x: {(1, 0): 1.0}, curve: {(0, 1): 1.0}}
-                    inner, outer = self.read(node.args[0], atoms), self.read(result, atoms)
-                    if x.dtype == result.dtype and _matches(inner, argument) and _matches(outer, _RESULT):
-                        return x, kind
+def _polynomial(matcher: Matcher, operand: Any, atoms: dict[Var, Polynomial], depth: int = _DEPTH) -> Polynomial | None:
+    """Reads arithmetic on the `atoms` as a polynomial, so that any order of writing it is recognised."""
+    if not isinstance(operand, Var):
+        return {(0, 0): operand} if isinstance(operand, int | float) else None
+    node = matcher.maker(operand, *_ARITHMETIC)
+    if operand in atoms or not node or node.args[2:] not in ((), (1,)) or not depth:
+        return atoms.get(operand)
+    a, b = (_polynomial(matcher, arg, atoms, depth - 1) for arg in node.args[:2])
+    if a is None or b is None:
         return None
+    if node.op is aten.add.Tensor:
+        return {term: a.get(term, 0) + b.get(term, 0) for term in a | b}
+    if node.op is aten.mul.Tensor:
+        return _product(a, b)
+    number = b.get((0, 0)) if len(b) == 1 else None
+    if node.op is aten.div.Tensor:
+        return _product(a, {(0, 0): 1 / number}) if number else None
+    return _product(a, a if number == 2 else _product(a, a)) if number in (2, 3) else None
+
+
+def _gelu(matcher: Matcher, last: Node) -> list[Node] | None:
+    result = last.results[0]
+    for curve in _ancestors(matcher, result):
+        if node := matcher.maker(curve, *_ARGUMENTS):
+            kind, argument = _ARGUMENTS[node.op]
+            for x in _ancestors(matcher, node.args[0]):
+                atoms = {x: {(1, 0): 1.0}, curve: {(0, 1): 1.0}}
+                inner, outer = _polynomial(matcher, node.args[0], atoms), _polynomial(matcher, result, atoms)
+                if x.dtype == result.dtype and _matches(inner, argument) and _matches(outer, _RESULT):
+                    return [replace(last, op=aten.gelu.default, args=(x, kind))]
+    return None
 
 
 def recognize_gelu(graph: AtenGraph) -> AtenGraph:
     """0.5 * x * (1 + tanh(c * (x + 0.044715 * x**3)))    ->    gelu(x, approximate="tanh"), and so for erf."""
-    reader = _Reader(graph)
-
-    def recognize(node: Node, renamed: dict[Var, Var]) -> list[Node]:
-        found = node.op in (aten.mul.Tensor, aten.div.Tensor) and not node.refusal and reader.gelu(node.results[0])
-        return [replace(node, op=aten.gelu.default, args=found)] if found else [node]
-
-    return graph.rewritten(recognize)
+    return replace_matches(graph, (aten.mul.Tensor, aten.div.Tensor), _gelu)

@@ -17,6 +17,7 @@ import torch
 from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, Var, run_op, symbols_in
 from stretto.graph.fused import Fused
+from stretto.graph.patterns import Matcher, calls, replace_matches
 from stretto.graph.rewrites import prefers
 
 aten = torch.ops.aten
@@ -46,7 +47,7 @@ def _viewed(start: torch.Tensor, source: Var, chain: list[Node], end: Var) -> to
     values = {source: start}
     for node in chain:
         x = values[node.args[0]]
-        if node.op.overloadpacket in _MOVES:
+        if calls(node, *_MOVES):
             results = run_op(node.op, (x, *node.args[1:]), _META)
         else:
             try:
@@ -69,81 +70,73 @@ class _Projection:
     nodes: list[Node]
 
 
-class _Reader:
-    def __init__(self, graph: AtenGraph) -> None:
-        self.makers, self.uses = graph.makers(), graph.uses()
-
-    def views(self, var: Var) -> tuple[Node | None, list[Node]]:
-        """The node whose result `var` is a view of, and the nodes from there to `var`."""
-        chain: list[Node] = []
-        while node := self.makers.get(var):
-            packet = getattr(node.op, "overloadpacket", None)
-            moves = packet in _MOVES and not symbols_in(node.args[1:])
-            if not (moves or packet in _RESHAPES + _COPIES) or node.random or node.args[0].dtype != var.dtype:
-                break
-            chain.insert(0, node)
-            var = node.args[0]
-        return node, chain
-
-    def projection(self, heads: Var) -> _Projection | None:
-        linear, chain = self.views(heads)
-        if not linear or not _has_weights(linear) or linear.args[0].shape[:-1] != (heads.shape[0], heads.shape[2]):
-            return None
-        whole = torch.empty(_largest(linear.results[0].shape), device=_META)
-        view = _viewed(whole, linear.results[0], chain, heads)
-        if view is None or not _strides_are(view.transpose(1, 2), whole.stride()[:2]):
-            return None
-        head, element = (torch.arange(view.shape[axis], device="cpu") * view.stride(axis) for axis in (1, 3))
-        rows = (head[:, None] + element).flatten() + int(view.storage_offset())
-        if rows.max() >= whole.shape[2]:
-            return None
-
-        def picked(var: Var | None) -> Any:
-            if var is None or var.data is None:
-                return None
-            run = bool((rows.diff() == 1).all())  # Then a view will do, and the weights are not copied.
-            return Var.constant(var.data[rows[0] : rows[-1] + 1] if run else var.data[rows])
-
-        return _Projection(linear.args[0], picked(linear.args[1]), picked(linear.args[2]), [linear, *chain])
-
-    def joined(self, last: Node) -> Node | None:
-        attention, chain = self.views(last.args[0])
-        if not attention or attention.op is not Fused.ATTENTION:
-            return None
-        (q, k, v, *settings), result = attention.args, attention.results[0]
-        batch, heads, length, size = q.shape
-        if not (isinstance(heads, int) and isinstance(size, int) and size % 8 == 0 and 16 <= size <= 256):
-            return None  # TensorRT has no fused kernel that reads such heads in place.
-        if k.shape != v.shape or (*k.shape[:2], k.shape[3]) != (batch, heads, size):
-            return None
-        bounded = all(map(math.isfinite, _largest((*q.shape, *k.shape))))
-        if not bounded or last.args[0].shape != (batch, length, heads * size):
-            return None
-        by_position = torch.empty(_largest((batch, length, heads, size)), device=_META).transpose(1, 2)
-        merged = _viewed(by_position, result, chain, last.args[0])
-        parts = [part for x in (q, k, v) if (part := self.projection(x))]
-        if merged is None or not merged.is_contiguous() or len(parts) < 3 or parts[1].x is not parts[2].x:
-            return None
-        inside = {attention, *chain, *(node for part in parts for node in part.nodes)}
-        read = Counter(var for node in (*inside, last) for var in node.inputs)
-        if any(self.uses[var] > read[var] for node in inside for var in node.outputs):
-            return None  # Something else reads the keys, as a cache does.
-        if not prefers("attention with its projections"):
-            return None
-        weights, biases = [*(p.weight for p in parts), last.args[1]], [*(p.bias for p in parts), last.args[2]]
-        args = (parts[0].x, parts[1].x, weights, biases, heads, *settings)
-        return Node(Fused.PROJECTED_ATTENTION, args, last.results, last.origin)
+def _is_view(node: Node) -> bool:
+    return node.args[0].dtype == node.outputs[0].dtype and not (calls(node, *_MOVES) and symbols_in(node.args[1:]))
 
 
-def _has_weights(node: Node) -> bool:
-    """Whether `node` is a linear layer in a half type whose parameters are constants."""
-    if node.op is not aten.linear.default or node.refusal:
-        return False
-    x, weight, bias = node.args
+def _behind_views(matcher: Matcher, var: Var, op: Any) -> tuple[Node | None, list[Node]]:
+    """The node of `op` whose result `var` is a view of, and the nodes from there to `var`."""
+    source, chain = matcher.back(var, _RESHAPES + _COPIES + _MOVES, _is_view)
+    return matcher.maker(source, op), chain
+
+
+def _has_weights(linear: Node) -> bool:
+    """Whether a linear layer is in a half type, and its parameters are constants."""
+    x, weight, bias = linear.args
     constant = weight.data is not None and (bias is None or (bias.data is not None and bias.shape == weight.shape[:1]))
     return constant and weight.rank == 2 and x.dtype in (torch.float16, torch.bfloat16)
 
 
+def _projection(matcher: Matcher, heads: Var) -> _Projection | None:
+    linear, chain = _behind_views(matcher, heads, aten.linear.default)
+    if not linear or not _has_weights(linear) or linear.args[0].shape[:-1] != (heads.shape[0], heads.shape[2]):
+        return None
+    whole = torch.empty(_largest(linear.results[0].shape), device=_META)
+    view = _viewed(whole, linear.results[0], chain, heads)
+    if view is None or not _strides_are(view.transpose(1, 2), whole.stride()[:2]):
+        return None
+    head, element = (torch.arange(view.shape[axis], device="cpu") * view.stride(axis) for axis in (1, 3))
+    rows = (head[:, None] + element).flatten() + int(view.storage_offset())
+    if rows.max() >= whole.shape[2]:
+        return None
+
+    def picked(var: Var | None) -> Any:
+        if var is None or var.data is None:
+            return None
+        run = bool((rows.diff() == 1).all())  # Then a view will do, and the weights are not copied.
+        return Var.constant(var.data[rows[0] : rows[-1] + 1] if run else var.data[rows])
+
+    return _Projection(linear.args[0], picked(linear.args[1]), picked(linear.args[2]), [linear, *chain])
+
+
+def _joined(matcher: Matcher, last: Node) -> list[Node] | None:
+    attention, chain = _behind_views(matcher, last.args[0], Fused.ATTENTION)
+    if not attention or not _has_weights(last):
+        return None
+    (q, k, v, *settings), result = attention.args, attention.results[0]
+    batch, heads, length, size = q.shape
+    if not (isinstance(heads, int) and isinstance(size, int) and size % 8 == 0 and 16 <= size <= 256):
+        return None  # TensorRT has no fused kernel that reads such heads in place.
+    if k.shape != v.shape or (*k.shape[:2], k.shape[3]) != (batch, heads, size):
+        return None
+    bounded = all(map(math.isfinite, _largest((*q.shape, *k.shape))))
+    if not bounded or last.args[0].shape != (batch, length, heads * size):
+        return None
+    by_position = torch.empty(_largest((batch, length, heads, size)), device=_META).transpose(1, 2)
+    merged = _viewed(by_position, result, chain, last.args[0])
+    parts = [part for x in (q, k, v) if (part := _projection(matcher, x))]
+    if merged is None or not merged.is_contiguous() or len(parts) < 3 or parts[1].x is not parts[2].x:
+        return None
+    inside = {attention, *chain, *(node for part in parts for node in part.nodes)}
+    read = Counter(var for node in (*inside, last) for var in node.inputs)
+    if any(matcher.uses[var] > read[var] for node in inside for var in node.outputs):
+        return None  # Something else reads the keys, as a cache does.
+    if not prefers("attention with its projections"):
+        return None
+    weights, biases = [*(p.weight for p in parts), last.args[1]], [*(p.bias for p in parts), last.args[2]]
+    args = (parts[0].x, parts[1].x, weights, biases, heads, *settings)
+    return [Node(Fused.PROJECTED_ATTENTION, args, last.results, last.origin)]
+
+
 def join_projections(graph: AtenGraph) -> AtenGraph:
-    reader = _Reader(graph)
-    return graph.rewritten(lambda node, renamed: [(_has_weights(node) and reader.joined(node)) or node])
+    return replace_matches(graph, (aten.linear.default,), _joined)

@@ -10,6 +10,7 @@ import torch
 
 from stretto.graph.aten import AtenGraph, Node, Var, run_op
 from stretto.graph.fused import Fused
+from stretto.graph.patterns import Matcher, replace_matches
 from stretto.graph.rewrites import prefers
 
 aten = torch.ops.aten
@@ -35,11 +36,11 @@ def _data(operand: Any) -> torch.Tensor | None:
     return torch.tensor(operand or 0, device="cpu")
 
 
-def _grid(var: Var, makers: dict[Var, Node]) -> _Grid | None:
+def _grid(matcher: Matcher, var: Var) -> _Grid | None:
     """The int8 grid around zero that `var` lies on, with one step or one for each row."""
-    node = makers.get(var)
+    node = matcher.maker(var)
     if node and node.op is aten._to_copy.default and node.args[0].dtype == torch.float32:
-        node = makers.get(node.args[0])
+        node = matcher.maker(node.args[0])
     if not node or not rounds(node):
         return None
     named, scales, zeros = node.named_args, _data(node.args[1]), _data(node.args[2])
@@ -48,23 +49,20 @@ def _grid(var: Var, makers: dict[Var, Node]) -> _Grid | None:
     return _Grid(node, scales.float().flatten()) if named["quant_min"] in (-128, -127) else None
 
 
+def _int8_linear(matcher: Matcher, node: Node) -> list[Node] | None:
+    x, weight, bias = node.args
+    inputs, weights = _grid(matcher, x), _grid(matcher, weight)
+    if not inputs or not weights or len(inputs.scales) > 1 or x.rank < 2 or weight.rank != 2:
+        return None
+    if any(size % 16 for size in weight.shape) or any(var.data is None for var in weights.node.inputs):
+        return None
+    if node.results[0].dtype == torch.bfloat16 or not prefers("quantised linear layers in int8"):
+        return None
+    operands = tuple(_data(arg) if isinstance(arg, Var) else arg for arg in weights.node.args)
+    steps = (run_op(weights.node.op, operands, _CPU)[0].float() / weights.scales[:, None]).round()
+    constants = Var.constant(steps.to(x.dtype)), Var.constant(weights.scales)
+    return [Node(Fused.INT8_LINEAR, (x, float(inputs.scales), *constants, bias), node.results, node.origin)]
+
+
 def recognize_int8(graph: AtenGraph) -> AtenGraph:
-    makers = graph.makers()
-
-    def recognize(node: Node, renamed: dict[Var, Var]) -> list[Node]:
-        if node.op is not aten.linear.default or node.refusal or node.results[0].dtype == torch.bfloat16:
-            return [node]
-        x, weight, bias = node.args
-        inputs, weights = _grid(x, makers), _grid(weight, makers)
-        if not inputs or not weights or len(inputs.scales) > 1 or x.rank < 2 or weight.rank != 2:
-            return [node]
-        if any(size % 16 for size in weight.shape) or any(var.data is None for var in weights.node.inputs):
-            return [node]
-        if not prefers("quantised linear layers in int8"):
-            return [node]
-        operands = tuple(_data(arg) if isinstance(arg, Var) else arg for arg in weights.node.args)
-        steps = (run_op(weights.node.op, operands, _CPU)[0].float() / weights.scales[:, None]).round()
-        constants = Var.constant(steps.to(x.dtype)), Var.constant(weights.scales)
-        return [Node(Fused.INT8_LINEAR, (x, float(inputs.scales), *constants, bias), node.results, node.origin)]
-
-    return graph.rewritten(recognize)
+    return replace_matches(graph, (aten.linear.default,), _int8_linear)
