@@ -8,7 +8,6 @@ import hashlib
 import os
 import re
 import stat
-import time
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -20,7 +19,6 @@ from stretto.errors import StrettoError, StrettoWarning
 CacheOption = bool | str | os.PathLike[str] | None
 
 DEFAULT_GIB = 10
-ABANDONED_SECONDS = 3600
 _OURS = re.compile(rf"[0-9a-f]{{64}}\.entry|{re.escape(UNFINISHED)}[0-9a-f]+")
 
 
@@ -117,7 +115,6 @@ class DiskCache:
         total = 0
         for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime_ns):
             total += status.st_size
-            abandoned = path.name.startswith(UNFINISHED) and status.st_mtime < time.time() - ABANDONED_SECONDS
-            if total > self.limit or abandoned:
+            if total > self.limit:
                 with suppress(OSError):
                     path.unlink()

@@ -5,10 +5,8 @@ back end, which runs the saved file through Stretto.
 """
 
 import json
-import os
 import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any
 
 import torch
 
+from stretto.archive.atomic import replacing, unfinished_in
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Symbol
@@ -117,15 +116,17 @@ def write(
     folder.mkdir(parents=True, exist_ok=True)
     version = 1 + max((int(path.name) for path in folder.iterdir() if path.name.isdecimal()), default=0)
     # A server may be polling the repository, so the version appears whole.
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as scratch:
-        (staged := Path(scratch, "version")).mkdir()
+    (staged := unfinished_in(folder)).mkdir()
+    try:
         if native:
             (staged / "model.plan").write_bytes(plan.only_engine(program).plan)
         else:
             shutil.copyfile(file, staged / "model.stretto")
             (staged / "model.py").write_text(_MODEL_PY)
-        Path(scratch, "config").write_bytes(config.encode())
-        os.replace(Path(scratch, "config"), config_file)
-        os.rename(staged, folder / str(version))
+        with replacing(config_file) as written:
+            written.write(config.encode())
+        staged.rename(folder / str(version))
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
     names = [[port.name for port in side] for side in ports]
     return {"folder": str(folder), "version": version, "backend": backend, "inputs": names[0], "outputs": names[1]}
