@@ -150,7 +150,7 @@ def read_weights(weights: Weights) -> Mapping[str, Any]:
     if isinstance(weights, str | os.PathLike):
         path = os.path.expanduser(weights)
         try:
-            if path.endswith(".safetensors"):
+            if path.lower().endswith(".safetensors"):
                 found = safetensors.torch.load_file(path)
             else:
                 found = torch.load(path, map_location="cpu", weights_only=True)

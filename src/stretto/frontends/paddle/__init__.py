@@ -18,7 +18,7 @@ def is_paddle(model: Any) -> bool:
     """Whether `model` is meant as a Paddle model: a path to one, a live layer, or one already translated."""
     if isinstance(model, str | os.PathLike):
         path = os.path.expanduser(model)
-        named = path.endswith((*files.PROGRAMS, files.WEIGHTS, ".pdparams"))
+        named = path.lower().endswith((*files.PROGRAMS, files.WEIGHTS, ".pdparams"))
         return named or os.path.isdir(path) or (not os.path.exists(path) and bool(files.programs_at(Path(path))))
     return isinstance(model, PaddleModule) or any(
         kind.__name__ == "Layer" and kind.__module__.startswith("paddle.") for kind in type(model).__mro__

@@ -28,21 +28,31 @@ paddle.base.core.serialize_pir_program(program, sys.argv[2])
 """
 
 
+def _files_at(prefix: Path, *suffixes: str) -> list[Path]:
+    paths = (Path(f"{prefix}{spelled}") for suffix in suffixes for spelled in (suffix, suffix.upper()))
+    return list(filter(os.path.isfile, paths))
+
+
 def programs_at(prefix: Path) -> list[Path]:
-    return [path for suffix in PROGRAMS if os.path.isfile(path := Path(f"{prefix}{suffix}"))]
+    return _files_at(prefix, *PROGRAMS)
+
+
+def weights_of(program: Path) -> Path:
+    return next(iter(_files_at(program.with_suffix(""), WEIGHTS)), program.with_suffix(WEIGHTS))
 
 
 def find_program(path: Path) -> Path:
     """The program that a folder, a file or the prefix given to `paddle.jit.save` stands for."""
     if path.is_dir():
         return _only_program(path)
-    if path.suffix == ".pdparams":
+    suffix = path.suffix.lower()
+    if suffix == ".pdparams":
         raise StrettoError(
             f"'{path}' holds weights for training, without a program. Export the model with `paddle.jit.save`."
         )
-    if path.suffix in PROGRAMS and path.is_file():
+    if suffix in PROGRAMS and path.is_file():
         return path
-    if found := programs_at(path.with_suffix("") if path.suffix == WEIGHTS else path):
+    if found := programs_at(path.with_suffix("") if suffix == WEIGHTS else path):
         return found[0]
     raise StrettoError(f"There is no Paddle program at '{path}'. Give a model's folder, .json file or .pdmodel file.")
 
@@ -50,12 +60,13 @@ def find_program(path: Path) -> Path:
 def _only_program(folder: Path) -> Path:
     def is_program(path: Path) -> bool:
         """Folders also hold configurations and vocabularies in JSON."""
-        if path.suffix not in PROGRAMS or path.name.startswith("._") or not path.is_file():
+        if path.suffix.lower() not in PROGRAMS or path.name.startswith("._") or not path.is_file():
             return False
-        return path.suffix != ".json" or path.with_suffix(WEIGHTS).is_file() or b'"base_code"' in path.read_bytes()
+        return path.suffix.lower() != ".json" or weights_of(path).is_file() or b'"base_code"' in path.read_bytes()
 
     # Where a model is there in both formats, the JSON one comes last.
-    found = {path.stem: path for path in sorted(filter(is_program, folder.iterdir()), reverse=True)}
+    programs = sorted(filter(is_program, folder.iterdir()), key=lambda path: path.suffix.lower(), reverse=True)
+    found = {path.stem: path for path in programs}
     if len(found) == 1:
         return found.popitem()[1]
     inside = sorted(found.values()) or sorted(path.parent for path in folder.glob(f"*/*{WEIGHTS}"))

@@ -30,8 +30,8 @@ def load(model: Any, inputs: Sequence[tuple[str, Type]] | None = None) -> Paddle
                 path = files.find_program(Path(model).expanduser())
             else:
                 path = files.save_layer(model, inputs, Path(scratch))
-            program = read_program(files.upgrade(path, Path(scratch)) if path.suffix == ".pdmodel" else path)
-            weights = read_weights(path.with_suffix(files.WEIGHTS), program.weights)
+            program = read_program(files.upgrade(path, Path(scratch)) if path.suffix.lower() == ".pdmodel" else path)
+            weights = read_weights(files.weights_of(path), program.weights)
     except OSError as error:
         raise StrettoError(f"The model cannot be read ({error}). Check its path and permissions.") from error
     return PaddleModule(program, weights)
