@@ -1,6 +1,10 @@
 """Every error and warning that Stretto raises."""
 
+import os
+import sys
 import textwrap
+from functools import cache
+from pathlib import Path
 
 
 class StrettoError(Exception):
@@ -27,3 +31,11 @@ def summarize(error: BaseException) -> str:
     """The type and first line of somebody else's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {textwrap.shorten(lines[0], 400)}" if lines else type(error).__name__
+
+
+@cache
+def short_path(filename: str) -> str:
+    """A source file as its package or project names it. Lines of code are saved, and must not tell of this machine."""
+    path, roots = Path(filename), (Path(os.path.abspath(root)) for root in ("", *sys.path))
+    ways = [path.relative_to(root) for root in roots if root.name and path.is_relative_to(root)]
+    return min(ways, key=lambda way: len(way.parts), default=Path(path.name)).as_posix()

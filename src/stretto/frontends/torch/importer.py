@@ -1,10 +1,10 @@
 """Reads an exported program into an ATen graph."""
 
 import operator
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stretto import compat
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, short_path
 from stretto.frontends.torch.intercept import ORIGINALS
 from stretto.frontends.torch.mutation import pure_twin
 from stretto.frontends.torch.strides import STRIDED, Memory
@@ -26,7 +26,7 @@ MODEL = "model"
 """The attribute under which the traced wrapper holds the user's model."""
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
-_LIBRARIES = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, compat.__file__))
+_LIBRARIES = tuple(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, compat.__file__))
 _LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 # Ops that only switch a mode around a body, and the position of that body among their arguments.
@@ -48,7 +48,7 @@ def _origin(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model built only from torch.nn has no line of the user's; its layer's line is next best.
     frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
-    source = "{}:{}: {}".format(*frames[-1]).rstrip(": ") if frames else ""
+    source = "{}:{}: {}".format(short_path(frames[-1][0]), *frames[-1][1:]).rstrip(": ") if frames else ""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
     return Origin(node.name, source, path.removeprefix(MODEL).lstrip("."))
 

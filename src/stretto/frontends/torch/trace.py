@@ -15,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from stretto import compat
-from stretto.errors import StrettoError, summarize
+from stretto.errors import StrettoError, short_path, summarize
 from stretto.frontends.torch.attributes import Attributes, left_as_found
 from stretto.frontends.torch.bounds import with_bounds
 from stretto.frontends.torch.importer import MODEL, Importer, is_users
@@ -142,7 +142,7 @@ class _Notes:
             if code.co_name == "guard_or_false" and not answer:
                 return  # A shortcut that was not taken. The long way is right at any size.
             if not where and is_users(code.co_filename):
-                where = f"{code.co_filename}:{frame.f_lineno}"
+                where = f"{short_path(code.co_filename)}:{frame.f_lineno}"
             frame = frame.f_back
         if frame and in_op:
             self.read_by_ops.setdefault(self.translate.known.get(expression), where)
@@ -218,7 +218,7 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
             for f in traceback.extract_tb(error.__traceback__)
             if is_users(f.filename) and "contextlib" not in f.filename
         ]
-        where = f" ({frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
+        where = f" ({short_path(frames[-1].filename)}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
         raise ExportError(summarize(error).rstrip(".") + where) from error
     finally:
         if shape_env := recorder.notes.translate.shape_env:  # PyTorch's caches keep it, and would keep the model.
