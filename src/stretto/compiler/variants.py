@@ -15,6 +15,7 @@ from stretto.compiler.quantization import quantized
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Path
 from stretto.graph.aten import AtenGraph, Node
+from stretto.graph.conditions import in_words
 from stretto.graph.fused import Fused
 from stretto.graph.passes.data_dependent import index_by_tensor, postpone_selections
 from stretto.graph.passes.schedule import fuse, optimize
@@ -74,7 +75,7 @@ class Compilation:
     def variant(self, path: Path, alone: bool) -> Variant:
         self.announce("Converting ops")
         prepared = replace(path, graph=path.graph.transformed(self._prepare))
-        return self._compile(prepared, "" if alone else str(path.condition))
+        return self._compile(prepared, "" if alone else in_words(path.condition))
 
     def _prepare(self, graph: AtenGraph) -> AtenGraph:
         graph = index_by_tensor(postpone_selections(self.options.forced(graph)))

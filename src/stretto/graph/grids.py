@@ -14,10 +14,16 @@ def _rounding(function: Any) -> Any:
     return lambda x: function(x).astype(np.int64)
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """NumPy's integers would wrap around, and take no negative exponent."""
+    real = np.float_power(base, exponent)
+    return np.power(base, exponent) if np.all(abs(real) < 2**62) and np.all(exponent >= 0) else real
+
+
 _VECTORISED = sizes.FUNCTIONS | {
     "min": np.minimum, "max": np.maximum, "not": np.logical_not, "where": np.where, "log2": np.log2,
     "float": lambda x: x * 1.0, "trunc": _rounding(np.trunc), "floor": _rounding(np.floor),
-    "ceil": _rounding(np.ceil), "round": _rounding(np.rint),
+    "ceil": _rounding(np.ceil), "round": _rounding(np.rint), "pow": _power,
 }  # fmt: skip
 
 

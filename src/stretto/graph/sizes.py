@@ -7,6 +7,7 @@ decide it and an expression otherwise. Branching on an undecided one raises `Uns
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -48,6 +49,8 @@ _ROUNDINGS = ("trunc", "floor", "ceil", "round")
 _LOGIC = ("eq", "lt", "and", "or", "not")
 _INFIX = {"add": "+", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/", "pow": "**"}
 _INFIX |= {"eq": "==", "lt": "<", "and": "and", "or": "or"}
+_OPPOSITE = {"eq": "!=", "lt": ">=", "and": "or", "or": "and"}
+_BINDING = {"or": 1, "and": 2, "eq": 3, "lt": 3, "add": 4, "mul": 5, "floordiv": 5, "mod": 5, "truediv": 5, "pow": 7}
 
 
 class Expr:
@@ -138,6 +141,9 @@ class Call(Expr):
     def __repr__(self) -> str:
         return self.text
 
+    def __str__(self) -> str:
+        return spelled(self)
+
     def __hash__(self) -> int:
         return hash(self.text)
 
@@ -154,6 +160,27 @@ class Call(Expr):
     @cached_property
     def bounds(self) -> tuple[Any, Any]:
         return _interval(self.function, [bounds(arg) for arg in self.args])
+
+
+def spelled(size: Any, around: int = 0, negated: bool = False) -> str:
+    """`size` as a person would write it in Python, as an operand of something that binds as tightly as `around`."""
+    if isinstance(size, Call) and size.function == "not":
+        return spelled(size.args[0], around, not negated)
+    if negated and not (isinstance(size, Call) and size.function in _OPPOSITE):
+        return f"(not {spelled(size, _BINDING['eq'])})"
+    if not isinstance(size, Call):  # It may be a negative number, or a symbol such as "height/32".
+        return f"({size})" if around > _BINDING["mul"] and re.search("^-|/", str(size)) else str(size)
+    if size.function not in _INFIX:
+        return f"{size.function}({', '.join(map(spelled, size.args))})"
+    sign = _OPPOSITE[size.function] if negated else _INFIX[size.function]
+    binding, (first, *rest) = _BINDING.get(sign, _BINDING[size.function]), size.args
+    if size.function in ("and", "or"):
+        parts = [spelled(arg, binding, negated) for arg in size.args]
+    else:
+        chains = size.function not in ("eq", "lt", "pow")
+        parts = [spelled(first, binding + (not chains)), *(spelled(arg, binding + 1) for arg in rest)]
+    text = re.sub(r"^-1 \* ", "-", f" {sign} ".join(parts)).replace(" + -", " - ")
+    return f"({text})" if binding < around else text
 
 
 def kind_of(size: Scalar) -> type:

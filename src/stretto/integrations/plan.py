@@ -4,6 +4,7 @@ from typing import Any
 
 from stretto.errors import StrettoError
 from stretto.graph import sizes
+from stretto.graph.conditions import in_words
 from stretto.program.ports import dims, input_ports, output_names, ranges
 from stretto.program.signature import dtype_name
 from stretto.program.steps import Program
@@ -67,7 +68,7 @@ def describe(program: Program) -> dict[str, Any]:
     return {
         "tensorrt": program.report.tensorrt,
         "model_inputs": program.report.inputs,
-        "valid_where": None if sizes.known(variant.condition) else str(variant.condition),
+        "valid_where": None if sizes.known(variant.condition) else in_words(variant.condition),
         "inputs": inputs,
         "outputs": outputs,
         "other_results": others,

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from stretto import compat
-from stretto.errors import StrettoError, StrettoWarning
+from stretto.errors import StrettoError, StrettoWarning, summarize
 from stretto.graph import sizes
+from stretto.graph.conditions import in_words
 from stretto.program.objects import with_effects
 from stretto.program.steps import Program
 from stretto.runtime import bucketing
@@ -177,7 +178,12 @@ class Runner:
                 return self._successor(*args, **kwargs)
             if launches and copy.workspace:
                 copy.workspace.join()
-            outputs = executor(leaves, binding.point, binding.key)
+            try:
+                outputs = executor(leaves, binding.point, binding.key)
+            except ArithmeticError as error:  # As for `2**n`, which PyTorch takes only within 64 bits.
+                raise StrettoError(
+                    f"The model's arithmetic on sizes fails at {binding.point} ({summarize(error)}). Use other sizes."
+                ) from error
             if addresses and binding.recordable and home == self.device:
                 self._consider_recording(copy, addresses, binding, leaves, outputs)
         if home is np.ndarray:
@@ -222,7 +228,7 @@ class Runner:
                 binding = self._bindings[key] = Binding(index, point, tuple(point.values()), recordable)
                 return binding
         reasons = (reason for condition, reason in self.program.refusals if sizes.evaluate(condition, point))
-        needs = f"it was traced only where {self.program.variants[-1].condition}"
+        needs = f"it was traced only where {in_words(self.program.variants[-1].condition)}"
         at = ", ".join(f"{name}={value}" for name, value in point.items())
         raise StrettoError(f"The model cannot run at {at}: {next(reasons, needs)}. Use other sizes.")
 

@@ -14,7 +14,7 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Call, Expr, Shape, Size, Symbol
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.layers.dtypes import DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, is_reachable
 
 Operand: TypeAlias = "Value | float | Expr"
 
@@ -253,6 +253,8 @@ def _size_value(size: Expr) -> Value:
     if isinstance(size, Symbol) and size in numbers:
         return numbers[size]
     if kind is int and numbers.keys().isdisjoint(sizes.symbols(size)) and all(map(math.isfinite, sizes.bounds(size))):
+        if not is_reachable(size):
+            raise Unsupported(f"it computes {size}, which grows too large for an engine; narrow the range")
         return emit(layers.SizeValue(size))
     if not isinstance(size, Call):
         raise Unsupported("it uses a number that was read out of a tensor and has no bounds")

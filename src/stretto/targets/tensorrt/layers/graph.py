@@ -134,7 +134,7 @@ class Graph:
             if not isinstance(size, Expr) or size in given:
                 return
             given.add(size)
-            if isinstance(size, Call) and size.function in SHAPE_ARITHMETIC and all(map(_bounded, size.args)):
+            if isinstance(size, Call) and size.function in SHAPE_ARITHMETIC and all(map(is_reachable, size.args)):
                 for arg in size.args:
                     need(arg)
             else:
@@ -180,6 +180,14 @@ class Graph:
 
 def _bounded(size: Any) -> bool:
     return all(map(math.isfinite, sizes.bounds(size)))
+
+
+def is_reachable(size: Any) -> bool:
+    """Whether an engine can have `size`. It computes in 64 bits, but a size from the host is a dimension, of 32."""
+    largest = max(map(abs, sizes.bounds(size)))
+    if isinstance(size, Call) and largest >= 2**31:
+        return largest < 2**63 and size.function in SHAPE_ARITHMETIC and all(map(is_reachable, size.args))
+    return bool(largest < 2**63)
 
 
 def needed_layers(layers: Sequence[Layer], outputs: Iterable[Tensor]) -> tuple[Layer, ...]:
