@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stretto.compiler.calibration import Calibration, calibrate
+from stretto.compiler.mixed_types import check_float_types
 from stretto.compiler.options import Options
 from stretto.compiler.quantization import summary
 from stretto.compiler.variants import Compilation
@@ -28,7 +29,10 @@ def trace_model(source: Source) -> Capture:
     processes.prepare(library.choose(torch.cuda.is_available()))
     with progress() as announce:
         announce("Tracing the model")
-        return capture(source)
+        captured = capture(source)
+    with without_autocast():
+        check_float_types(source.signature, (node for path in captured.paths for node in path.graph.walk()))
+    return captured
 
 
 class Compiler:
