@@ -28,7 +28,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, even for an
 Inputs = Annotated[list[str] | None, Option("--input", "-i", metavar="FILE", help=_INPUTS)]
 AllowOps = Annotated[list[str] | None, Option("--allow-op", metavar="OP", help="An op of your own that FILE may call.")]
 Imports = Annotated[
-    list[str] | None, Option("--import", metavar="MODULE", help="Import this first, for its ops and converters.")
+    list[str] | None, Option("--import", metavar="MODULE", help="A module or file with your ops and converters.")
 ]
 
 

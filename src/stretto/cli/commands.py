@@ -14,7 +14,7 @@ from stretto.archive import format as saved_file
 from stretto.archive.atomic import replacing
 from stretto.cli import arrays, models
 from stretto.cli.console import Exit, Output, table
-from stretto.cli.files import check_writable, traced_graphs
+from stretto.cli.files import DESCRIPTION, MODEL, PLAN, check_writable, traced_graphs
 from stretto.compiled import CompiledModule, notes_of, runner_of
 from stretto.errors import StrettoError
 from stretto.integrations import plan
@@ -37,7 +37,7 @@ def compile_model(
     options: dict[str, Any],
 ) -> None:
     if output:
-        check_writable(output, spec, *example_files, *options["calibration"] or ())
+        check_writable(output, spec, *example_files, *options["calibration"] or (), kind=MODEL)
     with out.working(f"Loading {spec}"):
         model = models.load(spec)
     output = output or check_writable(Path(f"{model.stem}.stretto"), spec)
@@ -56,7 +56,7 @@ def compile_model(
     options["specialize"] = list(map(models.parse_sizes, options["specialize"])) or True
     options["calibration"] = options["calibration"] and [arrays.read([file]) for file in options["calibration"]]
     fast = stretto.compile(model.source, args, kwargs, shapes=shapes, **options)
-    notes_of(fast)["source"] = model.spec
+    notes_of(fast)["source"] = models.as_saved(model.spec, output)
     with out.working(f"Saving {output}"):
         fast.save(output, portable=portable)
     size = output.expanduser().stat().st_size
@@ -112,8 +112,8 @@ def verify_model(
 ) -> None:
     fast = load(out, file, allow_ops)
     if spec is None:
-        spec = notes_of(fast).get("source")
-        if spec is None or models.is_code(spec):  # Code runs only where the user names it.
+        spec = models.from_saved(notes_of(fast).get("source", ""), file)
+        if not spec or models.is_code(spec):  # Code runs only where the user names it.
             command = shlex.join(["stretto", "verify", str(file), spec or "MODEL"])
             raise StrettoError(f"Name the model to compare with, as in `{command}`.")
     signature = runner_of(fast).program.signature
@@ -149,7 +149,9 @@ def export_model(
     program = saved.program
     if plan_file:
         description, json_file = plan.describe(program), Path(f"{plan_file}.json")
-        with replacing(check_writable(json_file, file)) as text, replacing(check_writable(plan_file, file)) as binary:
+        check_writable(plan_file, file, kind=PLAN)
+        check_writable(json_file, file, kind=DESCRIPTION)
+        with replacing(json_file) as text, replacing(plan_file) as binary:
             binary.write(plan.only_engine(program).plan)
             text.write(json.dumps(description, indent=2).encode() + b"\n")
         facts = {"plan": str(plan_file), "description": str(json_file), **description}

@@ -1,6 +1,8 @@
 """What every command shares: results on standard output, all else on standard error, and the exit code."""
 
 import importlib
+import importlib.machinery
+import importlib.util
 import json
 import math
 import os
@@ -11,6 +13,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from enum import IntEnum
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import typer
@@ -103,21 +107,45 @@ class Output:
 
 
 def import_users(module: str) -> Any:
-    """Import a module as `python -m` would find it: in the current folder first."""
+    """Import a `.py` file, or a module as `python -m` would find it: in the current folder first."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     importlib.invalidate_caches()
+    file = Path(os.path.expanduser(module)).absolute()
     try:
-        return importlib.import_module(module)
-    except Exception as error:
+        return (
+            _import_file(file) if file.suffix.lower() == ".py" and file.is_file() else importlib.import_module(module)
+        )
+    except (Exception, SystemExit) as error:
         raise StrettoError(
             f"Module '{module}' does not import: {users_fault(error)}. Run from its folder, or install it."
         ) from error
 
 
-def users_fault(error: Exception) -> str:
+def _import_file(file: Path) -> ModuleType:
+    """By its path, since its name may be no module's, as with `net.v2.py`, or another's, as with `random.py`."""
+    sys.path.insert(0, str(file.parent))
+    name = re.sub(r"\W", "_", file.stem)
+    while name in sys.modules:
+        if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == file.resolve():
+            return sys.modules[name]
+        name += "_"
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def users_fault(error: BaseException) -> str:
     """An error in the user's own code, in one line with its place."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in f.filename]
+    stack = traceback.extract_tb(error.__traceback__)[1:]
+    frames = [frame for frame in stack if "importlib" not in frame.filename and frame.filename != __file__]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     return summarize(error).rstrip(".") + (f" ({own[-1].filename}:{own[-1].lineno})" if own else "")
 

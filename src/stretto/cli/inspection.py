@@ -15,11 +15,12 @@ from stretto.archive.ops import ANY_OP
 from stretto.cli import arrays, page, timing
 from stretto.cli.commands import load
 from stretto.cli.console import Output, table
-from stretto.cli.files import check_writable, traced_graphs
+from stretto.cli.files import PAGE, check_writable, traced_graphs
 from stretto.compiled import runner_of
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, leaves
+from stretto.graph.conditions import in_words
 from stretto.program.ports import output_names
 from stretto.program.report import EngineReport
 from stretto.program.steps import ControlStep, Program, Variant
@@ -41,7 +42,7 @@ def inspect_model(
     out: Output, file: Path, html: Path | None, profile: bool, inputs: Sequence[str], allow_ops: Sequence[str]
 ) -> None:
     if html:
-        check_writable(html, file, *inputs)
+        check_writable(html, file, *inputs, kind=PAGE)
     if profile:
         timing.need_gpu("--profile")
     elif inputs:
@@ -92,9 +93,9 @@ def describe(program: Program, graphs: Sequence[AtenGraph], times: Times) -> dic
         start = outline.add("inputs", "Inputs", [], lines=program.report.inputs)
         ends = outline.follow(variant, dict.fromkeys(range(len(program.signature.inputs)), start))
         outline.add("outputs", "Outputs", ends, lines=output_names(variant.tree))
-        condition = None if sizes.known(variant.condition) else str(variant.condition)
+        condition = None if sizes.known(variant.condition) else in_words(variant.condition)
         paths.append({"condition": condition, "steps": outline.steps})
-    refusals = [{"condition": str(condition), "reason": reason} for condition, reason in program.refusals]
+    refusals = [{"condition": in_words(condition), "reason": reason} for condition, reason in program.refusals]
     return {**asdict(program.report), "paths": paths, "refusals": refusals}
 
 

@@ -1,13 +1,14 @@
 """Turns a MODEL on the command line into a model, and --shape into `shapes`."""
 
+import difflib
 import inspect
 import json
 import logging
 import os
 import re
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from importlib import import_module
@@ -17,14 +18,15 @@ from typing import Any
 import torch
 
 from stretto.cli.console import import_users, users_fault
-from stretto.errors import StrettoError, summarize
+from stretto.errors import StrettoError, StrettoWarning, summarize
 from stretto.frontends import paddle
+from stretto.frontends.shapes import labelled
 from stretto.frontends.torch.source import prepare
 
 BATCH = "batch=1..8@1"
 MAX_TOKENS = 512
 
-_FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[^\W\d][\w.]*)")
+_FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.(?i:py)):(?P<name>[^\W\d][\w.]*)")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,25 @@ def is_code(spec: str) -> bool:
     return not spec.startswith(("timm:", "hf:")) and not os.path.exists(spec) and bool(_FACTORY.fullmatch(spec))
 
 
+def as_saved(spec: str, file: Path) -> str:
+    """`spec` with its path made relative to a saved file, which must tell nothing of this machine's folders."""
+    path = spec.removeprefix("hf:")
+    if not os.path.isabs(path):
+        return spec
+    folder, name = os.path.split(path)
+    way = Path()
+    with suppress(ValueError):  # Windows has no way from one drive to another.
+        way = Path(os.path.relpath(os.path.realpath(folder), file.expanduser().resolve().parent))
+    return f"{spec.removesuffix(path)}./{(way / name).as_posix()}"
+
+
+def from_saved(spec: str, file: Path) -> str:
+    path = spec.removeprefix("hf:")
+    if not path.startswith("./"):
+        return spec
+    return spec.removesuffix(path) + os.path.normpath(file.expanduser().resolve().parent / path)
+
+
 def load(spec: str) -> Model:
     spec = spec.strip()
     hub, _, name = spec.partition(":")
@@ -62,7 +83,7 @@ def load(spec: str) -> Model:
         return _from_factory(spec)
     path = Path(spec).expanduser().absolute()
     if spec and paddle.is_paddle(path):
-        generic = path.is_file() and path.stem in ("inference", "model")
+        generic = path.is_file() and path.stem.lower() in ("inference", "model")
         return Model(
             paddle.from_paddle(path), str(path), path.resolve().parent.name if generic else path.resolve().stem
         )
@@ -130,19 +151,18 @@ def _transformers(transformers: Any, name: str) -> tuple[Any, dict[str, str]]:
 def _from_factory(spec: str) -> Model:
     """A factory gives a model, `(model, args)` or `(model, args, kwargs)`. A model itself will also do."""
     where, _, name = spec.rpartition(":")
-    if where.endswith(".py"):
+    if where.lower().endswith(".py"):
         file = Path(where).expanduser().absolute()
         if not file.is_file():
             raise StrettoError(f"There is no file '{where}'. Give its path, then ':' and the factory's name.")
-        sys.path.insert(0, str(file.parent))
-        where, spec = file.stem, f"{file}:{name}"
+        spec = f"{file}:{name}"
     torch.manual_seed(0)  # So that `verify` gets the same random weights as `compile` did.
     module = import_users(where)
     try:
         made = reduce(getattr, name.split("."), module)
         if callable(made) and not isinstance(made, torch.nn.Module) and not paddle.is_paddle(made):
             made = made()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise StrettoError(
             f"'{spec}' gives no model: {users_fault(error)}. Name a function that takes no arguments and returns one."
         ) from error
@@ -166,20 +186,40 @@ def parse_shapes(words: Sequence[str], model: Model) -> dict[str, str] | list[st
     in_order = []
     for word in words:
         name, equals, rest = (part.strip() for part in word.partition("="))
-        if not equals or "," in name or not (name in names or "=" in rest.partition(",")[0]):
-            in_order.append(word)
-        elif named.setdefault(name, rest) != rest:
-            raise StrettoError(f"`shapes` is given twice for input '{name}'. Keep one.")
+        is_named = equals and "," not in name and (name in names or re.match(r"[\[(]|[^\W\d]\w*\s*=", rest))
+        pairs = labelled(word) or [(name, rest)] * bool(is_named)
+        in_order += [word] * (not pairs)
+        for name, rest in pairs:
+            if named.setdefault(name, rest) != rest:
+                raise StrettoError(f"`shapes` is given twice for input '{name}'. Keep one.")
     if named and in_order:
         raise StrettoError(
             f"`shapes` '{in_order[0]}' begins with none of the model's inputs, {names}. "
             "Name an input in all or in none."
         )
+    for word, taker in zip(in_order, names, strict=False):
+        _check_label(word, taker, names, " ".join(words))
     return named or in_order
 
 
+def _check_label(word: str, taker: str, names: Sequence[str], all_words: str) -> None:
+    """A name before a shape that is no input's names its first size. It may have been meant for another input."""
+    match = re.match(r"\s*(\w+)\s*=\s*([0-9]+\s*\.\.)?", word)
+    if not match or len(names) < 2 or re.search(rf"\b{match[1]}\b(?!\s*=)", all_words):  # Another size is tied to it.
+        return
+    problem = f"`shapes` '{word}' would go to input '{taker}', since the model has no input '{match[1]}'."
+    other_way = f"'{taker}={word.strip()}' if '{match[1]}' names a size"
+    by_case = {name.casefold(): name for name in names}
+    close = difflib.get_close_matches(match[1].casefold(), by_case, 1, 0.75)
+    if close and by_case[close[0]] != taker:
+        raise StrettoError(f"{problem} Write '{by_case[close[0]]}=' if you mean that input, or {other_way}.")
+    if not close and not match[2]:  # A fixed size has little use for a name.
+        warnings.warn(f"{problem} Use one of {list(names)}, or write {other_way}.", StrettoWarning, stacklevel=1)
+
+
 def parse_sizes(word: str) -> dict[str, int]:
-    pairs = [re.fullmatch(r"(.+)=([0-9]{1,18})", part) for part in "".join(word.split()).split(",")]
-    if not all(pairs):
-        raise StrettoError(f"`specialize` is '{word}'. Give each named size a value, as in batch=1,tokens=128.")
-    return {pair[1]: int(pair[2]) for pair in pairs if pair}
+    parts = re.split(r"\s*,\s*|\s+", re.sub(r"\s*=\s*", "=", word.strip()))
+    pairs = [re.fullmatch(r"(.+)=([0-9]{1,18})", part) for part in parts]
+    if len(point := {pair[1]: int(pair[2]) for pair in pairs if pair}) < len(parts):
+        raise StrettoError(f"`specialize` is '{word}'. Give each named size one value, as in batch=1,tokens=128.")
+    return point

@@ -20,6 +20,9 @@ _DIMENSION = re.compile(
     r"(?:(?P<name>[^\W\d]\w*)=)?(?P<low>[0-9]{1,18})(?:\.\.(?P<high>[0-9]{1,18}))?"
     r"(?:/(?P<step>[0-9]{1,18}))?(?:@(?P<tuned>[0-9]{1,18}))?"
 )
+_TIMES = re.compile(r"\b[0-9]+(?:\s*[xX\N{MULTIPLICATION SIGN}]\s*[0-9]+)+\b")
+_GAP = re.compile(r"(?<=\w)\s+(?=\w)")
+_LABEL = re.compile(r"(?:^|,)\s*([^\W\d][^\s:,=]*)\s*:(?=\s*[0-9\[(])")
 _GRAMMAR = (
     "Write each dimension as N or MIN..MAX, optionally with `name=` before it and `/MULTIPLE` and "
     "`@TUNED` after it, as in 'batch=1..8,3,64..1024/32@640'."
@@ -32,6 +35,12 @@ class Declared:
     dtype: torch.dtype | None
 
 
+def labelled(text: str) -> list[tuple[str, str]]:
+    """The inputs and their sizes in trtexec's form, `image:1x3x224x224,mask:1x224`. Empty for any other."""
+    before, *parts = _LABEL.split(text)
+    return [] if before else list(zip(parts[::2], parts[1::2], strict=True))
+
+
 def by_name(shapes: Shapes, names: Sequence[str]) -> dict[str, str]:
     """`shapes` keyed by input, whichever way it was given."""
     if isinstance(shapes, str):
@@ -40,6 +49,10 @@ def by_name(shapes: Shapes, names: Sequence[str]) -> dict[str, str]:
         raise StrettoError(
             f"`shapes` is a {type(shapes).__name__}. Give a dict by input name, or a list in input order."
         )
+    if not isinstance(shapes, Mapping) and all(isinstance(text, str) and labelled(text) for text in shapes):
+        pairs = [pair for text in shapes for pair in labelled(text)]
+        if len(shapes := dict(pairs)) < len(pairs):
+            raise StrettoError(f"`shapes` names an input twice, in {[name for name, _ in pairs]}. Keep one.")
     if not isinstance(shapes, Mapping):
         if len(shapes) > len(names):
             raise StrettoError(
@@ -85,12 +98,19 @@ def _split(name: str, text: object) -> tuple[list[str], torch.dtype | None]:
         text = ",".join(map(str, text))
     if not isinstance(text, str):
         raise StrettoError(f"`shapes` for input '{name}' is {text!r}, not a string. {_GRAMMAR}")
-    dimensions, colon, dtype_name = "".join(text.split()).partition(":")
+    dimensions, colon, dtype_name = (part.strip() for part in text.partition(":"))
     dtype = getattr(torch, dtype_name, None)
     if colon and not isinstance(dtype, torch.dtype):
         raise StrettoError(f"`shapes` for input '{name}': ':{dtype_name}' is not a dtype such as ':int64'. {_GRAMMAR}")
     if dimensions[:1] + dimensions[-1:] in ("[]", "()"):
-        dimensions = dimensions[1:-1]
+        dimensions = dimensions[1:-1].strip()
+    dimensions = _TIMES.sub(lambda match: ",".join(re.findall("[0-9]+", match[0])), dimensions)
+    if "," in dimensions and _GAP.search(dimensions):
+        raise StrettoError(
+            f"`shapes` for input '{name}' is '{text}', where a space may part two sizes or the digits of one. "
+            "Put a comma between sizes, and no space within one."
+        )
+    dimensions = "".join(_GAP.sub(",", dimensions).split())
     return dimensions.removesuffix(",").split(",") if dimensions else [], dtype
 
 
@@ -102,6 +122,8 @@ def _dimension(word: str, place: str, example: int | None, named: dict[str, Size
     match = _DIMENSION.fullmatch(word)
     if not match:
         raise ValueError("is not a size or a range")
+    if re.match("0[0-9]", word):
+        raise ValueError("begins with a zero; write 1024, not 1,024")
     low, high, step = int(match["low"]), int(match["high"] or match["low"]), int(match["step"] or 1)
     if low > high:
         raise ValueError("has its minimum above its maximum")
