@@ -97,6 +97,15 @@ def test_odd_names_and_types_still_parse():
     assert "cannot batch" in as_json("export", "odd.stretto", "--triton", "other", "--batching", status=2)["error"]
 
 
+def test_scalars_and_empty_tensors_keep_to_tritons_rules():
+    stretto.compile(Fn(lambda x, gain: (x.sum() * gain, x[:0] + 1)), (torch.ones(2), torch.ones(()))).save("m.stretto")
+    stretto_("export", "m.stretto", "--triton", "models")
+    parsed, ports = config("models/m/config.pbtxt")
+    assert [dims for _, _, dims in ports] == [[2], [1], [1], [-1]]
+    assert not any(port.HasField("reshape") for port in (*parsed.input, *parsed.output))
+    assert not repository.is_native(replace(saved_file.read("m.stretto").program, tensorrt=library.CLASSIC))
+
+
 def test_the_python_back_end_joins_requests(split, monkeypatch):
     """Triton's own module exists only inside the server, so these few functions stand in for it."""
     server = SimpleNamespace(

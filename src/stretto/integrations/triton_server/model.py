@@ -64,4 +64,4 @@ class TritonPythonModel:
 
 def _tensor(name: str, x: torch.Tensor) -> Any:
     x = x.to(torch.float32 if x.dtype == torch.bfloat16 else x.dtype, copy=True, memory_format=torch.contiguous_format)
-    return triton.Tensor.from_dlpack(name, to_dlpack(x))
+    return triton.Tensor.from_dlpack(name, to_dlpack(torch.atleast_1d(x)))

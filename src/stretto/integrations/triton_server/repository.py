@@ -37,11 +37,12 @@ from stretto.serving.triton_model import TritonPythonModel  # noqa: F401
 
 
 def is_native(program: Program) -> bool:
-    """Whether Triton can run the plan with no check, cast or size that only Stretto would supply."""
+    """Whether Triton can run the plan with no check, cast, size or reshape that only Stretto would supply."""
     if program.tensorrt != library.CLASSIC or plan.obstacle(program):
         return False
     described = plan.describe(program)
-    exact = all(port["dtype"] == port["model_dtype"] for port in (*described["inputs"], *described["outputs"]))
+    ports = (*described["inputs"], *described["outputs"])
+    exact = all(port["dtype"] == port["model_dtype"] and port["shape"] and 0 not in port["shape"] for port in ports)
     steps = [sizes.linear(size) for spec in program.signature.inputs for size in spec.shape]
     return exact and not described["valid_where"] and all(form is None or form[1] == 1 for form in steps)
 
@@ -61,9 +62,9 @@ def _max_batch(ports: Sequence[Port]) -> int:
 def _entry(side: str, port: Port, batching: bool) -> str:
     if port.dtype not in _TYPES:
         raise StrettoError(f"Triton has no {dtype_name(port.dtype)}, which '{port.name}' is. Convert it in the model.")
-    shape = dims(port.shape[batching:])
-    # Triton has no tensors of rank 0.
-    reshape = "" if shape else "  reshape { shape: [] }\n"
+    # Triton takes neither a size of 0 nor a rank of 0, and an empty `reshape` only beside a batch.
+    shape = [size or -1 for size in dims(port.shape[batching:])]
+    reshape = "  reshape { shape: [] }\n" if batching and not shape else ""
     return (
         f'{side} {{\n  name: "{port.name}"\n  data_type: TYPE_{_TYPES[port.dtype]}\n  dims: {shape or [1]}\n{reshape}}}'
     )
