@@ -24,7 +24,7 @@ paddle.enable_static()
 with paddle.pir_utils.OldIrGuard(), open(sys.argv[1], "rb") as file:
     legacy = paddle.static.deserialize_program(file.read())
     program = paddle.pir.translate_to_pir(legacy.desc)
-paddle.base.core.serialize_pir_program(program, sys.argv[2])
+paddle.save(program, sys.argv[2])
 """
 
 
