@@ -11,7 +11,7 @@ from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
 from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
-from stretto.compiler.pipeline import Compiler, trace_model
+from stretto.compiler.pipeline import Compiler, building_for, trace_model
 from stretto.compiler.recipe import Recipe
 from stretto.compiler.specialize import listed_points
 from stretto.errors import StrettoError
@@ -19,12 +19,13 @@ from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.source import prepare
 from stretto.runtime.calls import read_calls
+from stretto.runtime.store import gpu_capability
 from stretto.targets.tensorrt import library
 
 
 def _check_early(options: Options, calibrates: bool, tune: bool) -> None:
     """Refuses what cannot work before any time is spent."""
-    gpu, kind = torch.cuda.get_device_capability() if torch.cuda.is_available() else None, options.eight_bits
+    gpu, kind = gpu_capability(), options.eight_bits
     if tune and gpu is None:
         raise StrettoError("`tune` times the model on a GPU, and there is no usable one. Compile without it.")
     if calibrates and not kind:
@@ -90,12 +91,13 @@ def compile(  # noqa: A001
         )
     listed, captured = listed_points(source.symbols, specialize), trace_model(source)
     compiler = Compiler(source.signature, captured, store)
-    if options.eight_bits:
-        compiler.calibrate(options, read_calls(source.signature, calibration))
-    if tune and source.example is not None:
-        program, options = tuning.tune(compiler, options, list(source.example))
-    else:
-        program = compiler.build(options)
+    with building_for(source.device):
+        if options.eight_bits:
+            compiler.calibrate(options, read_calls(source.signature, calibration))
+        if tune and source.example is not None:
+            program, options = tuning.tune(compiler, options, list(source.example))
+        else:
+            program = compiler.build(options)
     recipe = Recipe.of(source, captured, options)
     return CompiledModule(
         replace(program, listed=listed, buckets=buckets),

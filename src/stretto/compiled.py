@@ -13,7 +13,7 @@ from stretto.archive.cache import CacheOption, open_cache
 from stretto.archive.codec import Encoded, decode, encode
 from stretto.archive.format import File, Saved
 from stretto.archive.ops import ANY_OP
-from stretto.archive.rebuild import start
+from stretto.archive.rebuild import gpu_model, start
 from stretto.errors import StrettoError, summarize
 from stretto.program.report import Report
 from stretto.program.steps import Program
@@ -63,9 +63,9 @@ class CompiledModule(torch.nn.Module):
             portable: If False, leave out the layers and their copy of the weights. The file is then half
                 the size, but needs a GPU and the TensorRT that built it, and its weights cannot be swapped.
         """
-        saved = Saved(
-            self._runner.current(), self._runner.cuda_graphs, notes=self._notes, specialize=self._runner.adapt
-        )
+        runner = self._runner
+        gpu = gpu_model(runner.program.tensorrt, runner.device)
+        saved = Saved(runner.current(), runner.cuda_graphs, notes=self._notes, specialize=runner.adapt, gpu=gpu)
         saved_file.write(file, replace(saved, trace=self._trace()) if portable else saved.without_layers())
 
     def swap_weights(self, weights: "Weights") -> None:
@@ -75,12 +75,12 @@ class CompiledModule(torch.nn.Module):
             weights: All of the model's weights: a module like the original, its `state_dict()`, or the
                 path of a `.safetensors` or `torch.save` file of that.
         """
-        from stretto.compiler.pipeline import Compiler  # noqa: PLC0415 (loading needs no compiler)
+        from stretto.compiler.pipeline import Compiler, building_for  # noqa: PLC0415 (loading needs no compiler)
         from stretto.compiler.recipe import read_weights  # noqa: PLC0415
 
         recipe, given, old = recipe_of(self), read_weights(weights), self._runner
         buffers = recipe.buffers(given)
-        with torch.cuda.device(old.device if old.device.type == "cuda" else -1):
+        with building_for(old.device):
             program = Compiler(old.program.signature, recipe.fill(given), old.store).build(recipe.options)
         fresh = Runner(replace(program, listed=old.program.listed, buckets=old.program.buckets), **self._how)
         old.hand_over(fresh, buffers)

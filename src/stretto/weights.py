@@ -9,9 +9,11 @@ import threading
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+
+from stretto import system
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 Blob: TypeAlias = bytes | memoryview
@@ -46,7 +48,7 @@ _mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 _mappings_lock = threading.Lock()
 
 
-def map_file(file: BinaryIO, digests: dict[tuple[int, int], str]) -> memoryview:
+def map_file(file: IO[bytes], digests: dict[tuple[int, int], str]) -> memoryview:
     """All of a file that nothing will change again. `digests` has those of its parts, by start and size.
 
     The view is copy-on-write only because PyTorch warns of read-only memory. Nothing may write to it.
@@ -83,4 +85,4 @@ def release(data: Bytes | Blob) -> None:
         mapping, start, size = place
         # A neighbour that shares a page loses nothing: its next read maps the page again.
         first = start - start % mmap.PAGESIZE
-        mapping.madvise(mmap.MADV_DONTNEED, first, start + size - first)
+        system.drop_pages(mapping, first, start + size - first)

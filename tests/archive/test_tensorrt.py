@@ -10,12 +10,17 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import stretto.targets.tensorrt
+from stretto.archive import format as saved_file
+from stretto.compiler import variants
 from stretto.targets.tensorrt import library
+from tests.harness import TF32, check, sample
 
 TARGET = Path(stretto.targets.tensorrt.__file__).parent
 CALLERS = [*TARGET.glob("build/**/*.py"), *(TARGET / name for name in ("library.py", "execution.py", "profile.py"))]
@@ -93,27 +98,36 @@ def test_classic_has_each_enum_member_that_can_be_asked_for(classic, installed):
 def test_an_engine_can_be_built_for_turing():
     script = """
 import io
+from stretto.errors import BuildError
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 from stretto.targets.tensorrt import library
-from stretto.targets.tensorrt.build import worker
+from stretto.targets.tensorrt.build import jobs
 
 rtx = library.load(library.RTX)
 library.capability = lambda: (7, 5)
 builder = rtx.api.Builder(rtx.logger)
 assert rtx.new_config(builder).get_compute_capability(0) == rtx.api.ComputeCapability.SM75
 layer = Layer.of(layers.Unary("exp"), [Tensor(DType.FLOAT32, (4,))], "exp")
-worker.build(rtx, builder, Graph(layer.inputs, (layer,), layer.outputs), plan := io.BytesIO())
-assert plan.tell()
+jobs.write_plan(bench := jobs.Bench(rtx, builder, io.BytesIO()), Graph(layer.inputs, (layer,), layer.outputs))
+assert bench.file.tell()
+
+# As when a model from another GPU is built again on this one.
+jobs.capability = library.capability
+layer = Layer.of(layers.MatMul(), [Tensor(DType.FLOAT32, (4, 4)), Tensor(DType.FLOAT32, (4, 4))], "mm")
+try:
+    jobs.write_plan(bench, Graph(layer.inputs, (layer,), layer.outputs))
+except BuildError as error:
+    assert "no float32 matrix product" in str(error)
+else:
+    raise AssertionError
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.gpu
 def test_the_capability_is_the_gpus():
-    import torch
-
     assert library.capability() == torch.cuda.get_device_capability(0)
 
 
@@ -125,10 +139,78 @@ def test_the_capability_is_the_gpus():
 def test_classic_is_chosen_if_it_is_really_there_and_new_enough(tmp_path, monkeypatch, file, version, chosen):
     if library.installed(library.CLASSIC):
         pytest.skip("classic TensorRT is installed")
-    # Only the traces of an installation: choosing imports nothing.
+    # Only the traces of an installation: listing them imports nothing.
     (tmp_path / "tensorrt").mkdir()
     (tmp_path / "tensorrt" / file).write_text("raise AssertionError")
     (tmp_path / f"tensorrt-{version}.dist-info").mkdir()
     (tmp_path / f"tensorrt-{version}.dist-info" / "METADATA").write_text(f"Name: tensorrt\nVersion: {version}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert (library.choose(True), library.choose(False)) == (chosen, library.RTX)
+    assert (library.candidates(True)[0], library.choose(False)) == (chosen, library.RTX)
+
+
+@pytest.mark.parametrize(("value", "message"), [("trt", "Set it to 'rtx' or 'classic'"), ("classic", "pip install")])
+def test_the_flavour_can_be_named(monkeypatch, value, message):
+    monkeypatch.setenv("STRETTO_TENSORRT", " RTX")
+    assert library.candidates(True) == [library.RTX]
+    monkeypatch.setenv("STRETTO_TENSORRT", value)
+    with pytest.raises(stretto.StrettoError, match=message):
+        library.choose(False)
+
+
+def test_a_broken_installation_of_classic_gives_way(tmp_path):
+    (tmp_path / "tensorrt.py").write_text("raise ImportError('libnvinfer.so.10: cannot open shared object file')")
+    script = "from stretto.targets.tensorrt import library; print(library.choose(True))"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == library.RTX and "libnvinfer" in done.stderr
+
+
+def test_a_skipped_tactic_fails_no_build_of_classic():
+    skipped = "Error Code: 9: Skipping tactic 0xaa15e43058248292 due to exception canImplement1"
+    full = "[virtualMemoryBuffer.cpp::resizePhysical::145] Error Code 2: OutOfMemory (no further information)"
+    for rtx, messages, built, counted in [
+        (False, [skipped, full], True, None),
+        (False, [skipped, "other"], True, "other"),
+        (False, [full], False, full),
+        (True, [skipped], True, skipped),
+    ]:
+        (errors := library.Errors()).messages.extend(messages)
+        assert library.Library(None, None, errors, rtx).build_error(built) == counted and not errors.messages
+
+
+def test_classic_has_the_calls_that_limit_a_build(classic):
+    calls = {"set_memory_pool_limit", "get_memory_pool_limit", "create_timing_cache", "set_timing_cache"}
+    assert calls <= set(classic["IBuilderConfig"]) and "WORKSPACE" in classic["MemoryPoolType"]
+
+
+def test_plans_for_another_model_of_gpu_are_built_again(tmp_path):
+    model, x, file = torch.nn.Tanh().eval(), sample(3), tmp_path / "model.stretto"
+    stretto.compile(model, x).save(file)
+    saved_file.write(file, replace(saved_file.read(file), gpu="Tesla T4"))
+    with pytest.warns(stretto.StrettoWarning, match="built for the Tesla T4.*Building the engines again"):
+        torch.testing.assert_close(stretto.load(file)(x), model(x))
+
+
+class Mixed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.volume = torch.nn.Conv3d(2, 2, 1)
+        self.chain = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(variants.MAX_ATTEMPTS + 1)))
+        self.q, self.k, self.v = (torch.nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        x = self.chain(self.volume(x).flatten(2).tanh())
+        return ((self.q(x) @ self.k(x).mT).softmax(-1) @ self.v(x)).relu()
+
+
+def test_what_turing_cannot_run_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setenv("STRETTO_TENSORRT", "rtx")
+    monkeypatch.setattr(variants, "gpu_capability", lambda: library.TURING)
+    model, x = Mixed().eval(), sample(2, 2, 2, 2, 2)
+
+    def left(fast):
+        assert all("Turing" in fallback.reason for fallback in fast.report.fallbacks)
+        return {fallback.op.split(".")[1] for fallback in fast.report.fallbacks}
+
+    assert left(check(model, x, fallback=True, float32=TF32)) >= {"conv3d", "linear"}
+    assert left(stretto.compile(model, x, precision="fp16")) == {"conv3d", "_to_copy"}  # With its operand's cast.
+    assert left(check(lambda x: x.bfloat16().neg().float().exp(), x, fallback=True)) >= {"neg"}

@@ -28,7 +28,7 @@ def test_this_machine():
         ({"capability": (9, 0)}, "ok ok problem", "stretto[classic]"),
         ({"capability": (9, 0), "tensorrt": "1.4.0.76"}, "ok ok note", "NVIDIA does not list"),
         ({"capability": (9, 0), "rtx": False, "tensorrt": "11.0.0"}, "ok ok ok", ""),
-        ({"capability": (7, 5)}, "ok ok problem", "stretto[classic]"),
+        ({"capability": (7, 5)}, "ok ok note", "Compile in fp16"),
         ({"capability": (7, 0)}, "problem ok problem", "Turing"),
         ({"capability": (12, 0)}, "ok ok ok", ""),
         ({"driver_cuda": 12, "torch_sees_gpu": False}, "ok problem problem", "tensorrt-rtx-cu12"),

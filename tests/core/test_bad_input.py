@@ -164,7 +164,13 @@ def test_conditions_are_put_in_few_words():
         (32 * h > 100, "h >= 128"),
     ]:
         assert in_words(condition) == words
-    for size in (no(all_of([n > 2, no(equal(m, n))])), (m - n) // (2 * m) * n, apply("pow", -2, m) - n % m, 3 - n, (n / m) ** 2):
+    for size in (
+        no(all_of([n > 2, no(equal(m, n))])),
+        (m - n) // (2 * m) * n,
+        apply("pow", -2, m) - n % m,
+        3 - n,
+        (n / m) ** 2,
+    ):
         for point in ({"n": 7, "m": 3}, {"n": 2, "m": 2}):
             assert eval(str(size), dict(point)) == sizes.evaluate(size, point)
 

@@ -70,10 +70,10 @@ def long_build():
 def once_building(act):
     """Call `act(pid)` a moment into the next build, and return the process that builds."""
     processes.build(chain(SINE), MODULE)
-    process = processes._idle[MODULE][-1].process
+    process = processes._idle[MODULE, 0][-1].process
 
     def wait_and_act():
-        while process in [worker.process for worker in processes._idle[MODULE]]:
+        while process in [worker.process for worker in processes._idle[MODULE, 0]]:
             time.sleep(0.01)
         time.sleep(1)
         act(process.pid)
@@ -97,6 +97,21 @@ def test_ctrl_c_kills_the_build():
         processes.build(graph, MODULE)
     assert process.returncode == -signal.SIGKILL
     assert processes.build(chain(SINE), MODULE)
+
+
+def test_a_build_that_takes_too_long_is_stopped(monkeypatch):
+    graph = long_build()
+    monkeypatch.setattr(processes, "MAX_ENGINE_SECONDS", 0.2)
+    with pytest.raises(stretto.StrettoError, match="did not finish building"):
+        processes.build(graph, MODULE)
+
+
+@pytest.mark.parametrize(("visible", "seen"), [(None, "1"), ("3, GPU-5f2e", "GPU-5f2e")])
+def test_a_build_process_sees_only_its_own_gpu(monkeypatch, visible, seen):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert (processes._showing_only(0), processes._showing_only(1)) == ({}, {"CUDA_VISIBLE_DEVICES": seen})
 
 
 def test_the_build_process_does_not_import_pytorch():

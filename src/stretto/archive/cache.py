@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from stretto import system
 from stretto.archive.atomic import UNFINISHED, replacing
 from stretto.errors import StrettoError, StrettoWarning
 
@@ -66,12 +67,9 @@ class DiskCache:
         try:
             if not stat.S_ISREG(path.lstat().st_mode):
                 return None
-            with open(
-                path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-            ) as file:
-                status = os.fstat(file.fileno())
+            with open(path, "rb", buffering=0, opener=system.open_plainly) as file:
                 # A plan is native code: take none that another user could have written.
-                if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                if not system.is_private(os.fstat(file.fileno())):
                     return None
                 checksum, content = file.read(32), file.read()
         except OSError:

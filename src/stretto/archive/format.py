@@ -40,6 +40,8 @@ class Saved:
     stretto: str = stretto.__version__
     """The version that wrote the file."""
     specialize: bool = True
+    gpu: str = ""
+    """The model of GPU that the plans are for, if they are for only one."""
 
     @property
     def portable(self) -> bool:
@@ -65,6 +67,7 @@ def write(file: File, saved: Saved) -> None:
     facts = {
         "stretto": saved.stretto,
         "tensorrt": saved.program.report.tensorrt,
+        "gpu": saved.gpu,
         "cuda_graphs": saved.cuda_graphs,
         "specialize": saved.specialize,
         "notes": saved.notes,
@@ -86,9 +89,8 @@ def read(file: File, allow_ops: Collection[str] = ()) -> Saved:
             raise container.damaged("it holds no program")
         trace = _encoded("trace", manifest, members) if "trace.json" in members else None
         notes = {name: str(text) for name, text in manifest["notes"].items()}
-        return Saved(
-            program, bool(manifest["cuda_graphs"]), trace, notes, str(manifest["stretto"]), bool(manifest["specialize"])
-        )
+        cuda_graphs, specialize = bool(manifest["cuda_graphs"]), bool(manifest["specialize"])
+        return Saved(program, cuda_graphs, trace, notes, str(manifest["stretto"]), specialize, manifest.get("gpu", ""))
 
 
 @contextmanager

@@ -4,14 +4,14 @@ Mapping the user's own file would end in SIGBUS if they cut it short, and in wro
 it, as `cp` does. So its members are copied, as they are checked, into a temporary file that has no name.
 """
 
-import os
 import tempfile
+import threading
 import warnings
 from collections.abc import Mapping
 
 import numpy as np
 
-from stretto import weights
+from stretto import system, weights
 from stretto.errors import StrettoWarning
 
 ALIGNMENT = 256
@@ -28,9 +28,10 @@ class PrivateCopy:
             self._places[name] = total, size
             total += (size // ALIGNMENT + 1) * ALIGNMENT
         self._file = self._memory = None
+        self._writing = threading.Lock()
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            os.posix_fallocate(self._file.fileno(), 0, max(total, 1))
+            system.reserve(self._file, max(total, 1))
         except OSError as error:
             self.close()
             self._memory = np.empty(total, np.uint8).data
@@ -47,7 +48,9 @@ class PrivateCopy:
             self._memory[start : start + len(chunk)] = chunk
         # Writing through a mapping would count every page as this process's memory.
         while self._file and rest:
-            written = os.pwrite(self._file.fileno(), rest, start)
+            with self._writing:
+                self._file.seek(start)
+                written = self._file.write(rest)
             start, rest = start + written, rest[written:]
 
     def members(self, digests: Mapping[str, str]) -> dict[str, memoryview]:

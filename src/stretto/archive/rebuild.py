@@ -20,6 +20,11 @@ from stretto.targets.tensorrt.step import Bucket, EngineStep
 Started = TypeVar("Started")
 
 
+def gpu_model(tensorrt: str, device: torch.device | None = None) -> str:
+    """Classic TensorRT loads a plan from another model of GPU with only a warning that it may fail or deadlock."""
+    return torch.cuda.get_device_name(device) if tensorrt == library.CLASSIC and torch.cuda.is_available() else ""
+
+
 def start(saved: Saved, store: Store | None, run: Callable[[Program], Started]) -> Started:
     """`run(program)`, which raises `StrettoError` if TensorRT refuses a plan."""
     program, gpu = saved.program, torch.cuda.is_available()
@@ -35,6 +40,8 @@ def start(saved: Saved, store: Store | None, run: Callable[[Program], Started]) 
     release = library.load(tensorrt).name
     if (tensorrt, release) != (program.tensorrt, program.report.tensorrt):
         misfit = f"The model's engines were built by {program.report.tensorrt}, and this is {release}."
+    elif saved.gpu and saved.gpu != (here := gpu_model(tensorrt)):
+        misfit = f"The model's engines were built for the {saved.gpu}, and this is {here or 'no GPU'}."
     else:
         try:
             return run(program)

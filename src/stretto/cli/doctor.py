@@ -118,15 +118,22 @@ def _tensorrt(m: Machine) -> Finding:
     if m.gpu is None:
         return Finding("TensorRT", "ok", found)
     older_driver = (m.tensorrt_cuda or 0) > (m.driver_cuda or 0)
-    if m.rtx and m.capability not in RTX_CAPABILITIES and m.capability < (12, 0):
-        classic = f"Run `pip install {f'tensorrt-cu{m.driver_cuda}' if older_driver else repr('stretto[classic]')}`."
+    classic = f"Run `pip install {f'tensorrt-cu{m.driver_cuda}' if older_driver else repr('stretto[classic]')}`."
+    if m.rtx and m.capability not in (*RTX_CAPABILITIES, library.TURING) and m.capability < (12, 0):
         if m.capability == (9, 0) and Version(m.tensorrt).release[:2] == (1, 4) and not older_driver:
             return Finding("TensorRT", "note", found, f"It runs on Hopper, but NVIDIA does not list that. {classic}")
         return Finding("TensorRT", "problem", found, f"Its plans are not made for this GPU. {classic}")
     if older_driver:
         package = module.replace("_", "-")
-        fix = f"Install a driver of release 580 or later, or replace it with `{package}-cu{m.driver_cuda}`."
+        builds = " ".join(f"{package}-cu{m.tensorrt_cuda}{part}" for part in ("", "-bindings", "-libs"))
+        fix = (
+            f"Install a driver of release 580 or later. Or run `pip uninstall {package} {builds}`, "
+            f"then `pip install {package}-cu{m.driver_cuda} 'cuda-bindings=={m.driver_cuda}.*'`."
+        )
         return Finding("TensorRT", "problem", found, fix)
+    if m.rtx and m.capability == library.TURING:
+        limits = "On Turing, PyTorch runs float32 matrix products, 3-D convolutions and bfloat16. Compile in fp16."
+        return Finding("TensorRT", "note", found, f"{limits} Classic TensorRT has the first two. {classic}")
     return Finding("TensorRT", "ok", found)
 
 

@@ -19,14 +19,20 @@ from stretto.program.report import Report
 from stretto.program.signature import Signature
 from stretto.program.steps import Program
 from stretto.progress import Announce, progress
-from stretto.runtime.store import Store
+from stretto.runtime.store import Store, current_gpu
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
 
 
+def building_for(device: torch.device) -> torch.cuda.device:
+    """Engines are built for the current GPU, so in this block it is the model's, if the model is on one."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def trace_model(source: Source) -> Capture:
     """The first half of a compile, which needs the model."""
-    processes.prepare(library.choose(torch.cuda.is_available()))
+    with building_for(source.device):
+        processes.prepare(library.choose(torch.cuda.is_available()), current_gpu())
     with progress() as announce:
         announce("Tracing the model")
         captured = capture(source)

@@ -24,8 +24,9 @@ from stretto.program.report import EngineReport, Fallback
 from stretto.program.steps import Variant
 from stretto.program.tree import LEAF
 from stretto.progress import Announce
-from stretto.runtime.store import Store, plan_for
+from stretto.runtime.store import Store, gpu_capability, plan_for
 from stretto.runtime.trial import is_miscompiled
+from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Graph
 from stretto.targets.tensorrt.padding import padding_of
@@ -120,6 +121,12 @@ class Compilation:
     ) -> Variant | _Attempt:
         """The variant with its own engines built and tried, or else what to attempt next."""
         steps = list(variant.steps)
+        if refusals := self._beyond_the_gpu(variant):
+            cause = next(iter(refusals.values()))
+            if rewritten and not refusals.keys() <= {node.origin.name for node in attempt.graph.nodes}:
+                return replace(attempt, plain=True, cause=cause)
+            nodes = (replace(n, refusal=n.refusal or refusals.get(n.origin.name)) for n in attempt.graph.nodes)
+            return replace(attempt, graph=replace(attempt.graph, nodes=tuple(nodes)), cause=cause)
         for index, step in enumerate(steps):
             if not isinstance(step, EngineStep):
                 continue
@@ -140,6 +147,12 @@ class Compilation:
                 steps[index] = replace(built, padding=padding_of(graph, sources))
         self.found.add(found)
         return replace(variant, steps=tuple(steps))
+
+    def _beyond_the_gpu(self, variant: Variant) -> dict[str, str]:
+        """Why TensorRT cannot run an op on this GPU, for all such ops at once: a build would name only one."""
+        cannot_run = partial(library.load(self.tensorrt).cannot_run, gpu=gpu_capability())
+        layers = (layer for step in variant.steps if isinstance(step, EngineStep) for layer in step.graph.layers)
+        return {layer.origin: reason for layer in layers if (reason := cannot_run(layer))}
 
     def _quantized(self, graph: Graph, source: AtenGraph, found: Findings) -> Graph:
         if (kind := self.options.eight_bits) is None or self.calibration is None:

@@ -1,6 +1,7 @@
 """Fills a model's bucket tables when it starts: chooses the buckets, builds those that it lacks, and tries them."""
 
 import math
+import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -14,10 +15,11 @@ from stretto.program.report import describe
 from stretto.progress import progress
 from stretto.runtime.ladder import Ladder
 from stretto.runtime.plans import Plan
-from stretto.runtime.store import cores, platform
+from stretto.runtime.store import platform
 from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.trial import is_wrong
-from stretto.targets.tensorrt import layers
+from stretto.system import cores
+from stretto.targets.tensorrt import layers, library
 from stretto.targets.tensorrt.build import jobs, processes
 from stretto.targets.tensorrt.padding.weights import without_data
 from stretto.targets.tensorrt.step import Bucket, Ranges
@@ -76,12 +78,19 @@ class BucketMaker:
 
     def job(self, bucket: Bucket, compiles_kernels: bool) -> processes.Job:
         bare = Bucket(bucket.ranges, bucket.listed, bytes(bucket.plan))
-        gpu, true = self._site.gpu if compiles_kernels else None, self._table.padding.sizes
-        return partial(jobs.build_bucket, graph=self._graph, shared=self._shared, true=true, bucket=bare, gpu=gpu)
+        on_gpu, true = compiles_kernels and self._site.gpu is not None, self._table.padding.sizes
+        return partial(jobs.build_bucket, graph=self._graph, shared=self._shared, true=true, bucket=bare, on_gpu=on_gpu)
 
     def load(self, bucket: Bucket) -> Plan | None:
         site = self._site
-        return None if site.gpu is None else Plan.of_bucket(self._table.step, bucket, site.tensorrt, site.weights)
+        if site.gpu is None:
+            return None
+        key = f"kernels in place of {len(bucket.kernels)}; {zlib.crc32(bucket.kernels)}; {self._platform}"
+        kernels = (site.store and site.store.get(key)) or bucket.kernels
+        plan = Plan.of_bucket(self._table.step, replace(bucket, kernels=kernels), site.tensorrt, site.weights)
+        if site.store and plan.loaded.refused_kernels:
+            site.store.put(key, plan.loaded.kernel_bytes())
+        return plan
 
     def passed(self, bucket: Bucket, plan: Plan | None) -> Bucket:
         """A new bucket that has been tried, as it is kept."""
@@ -119,11 +128,11 @@ def _wanted(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool
 
 def _built(site: Site, missing: Sequence[tuple[BucketMaker, Bucket]]) -> Generator[Bucket | StrettoError, None, None]:
     """In order. Starting a process takes seconds, so a lone bucket's kernels are compiled when it is loaded."""
-    count = min(len(missing), cores())
+    count = min(len(missing), cores()) if site.tensorrt == library.RTX else 1  # Classic times kernels on the GPU.
     if site.gpu is not None:
         count = min(count, torch.cuda.mem_get_info(site.device)[0] // 2 // _GPU_BYTES_A_PROCESS)
     work = [maker.job(bucket, compiles_kernels=count > 1) for maker, bucket in missing]
-    return processes.each(work, site.tensorrt, count if count > 1 else 0)
+    return processes.each(work, site.tensorrt, count if count > 1 else 0, site.gpu or 0)
 
 
 def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -> list[str]:

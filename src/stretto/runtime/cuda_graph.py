@@ -54,7 +54,9 @@ class CudaGraph:
             finally:
                 ended = driver.cuStreamEndCapture(stream.cuda_stream)
         graph = _checked(ended)
-        instantiated = driver.cuGraphInstantiate(graph, 0)
+        # With PyTorch's `cudaMallocAsync` allocator, a graph allocates, and else could be launched only once.
+        relaunch = driver.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
+        instantiated = driver.cuGraphInstantiate(graph, int(relaunch))
         driver.cuGraphDestroy(graph)
         self._executable = _checked(instantiated)
         weakref.finalize(self, driver.cuGraphExecDestroy, self._executable)

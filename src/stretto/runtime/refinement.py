@@ -15,6 +15,7 @@ from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_lef
 from stretto.runtime.ladder import SAMPLES
 from stretto.runtime.table import BucketTable
 from stretto.runtime.trial import is_wrong
+from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.step import Bucket, Ranges
 
@@ -59,7 +60,8 @@ class Refiner:
     def _start(self, table: BucketTable) -> None:
         calls = [(self._points[table, key], count) for key, count in self._calls.pop(table).most_common(SAMPLES)]
         del self._weights[table]
-        if len(self._tried) < MAX_ADDED and table.has_layers:
+        # Classic TensorRT times kernels as it builds, which would take the GPU and its memory from calls.
+        if len(self._tried) < MAX_ADDED and table.has_layers and table.site.tensorrt == library.RTX:
             self.builder = threading.Thread(target=self._build, args=(table, calls), name="stretto", daemon=True)
             self.builder.start()
 
@@ -71,10 +73,10 @@ class Refiner:
             table.ladder.calls(calls), have, 1, MIN_GAIN, budget(table.site) / 2, HOTTEST
         ):
             self._tried.add((table, ranges))
-            maker = BucketMaker(table)
+            maker, site = BucketMaker(table), table.site
             bucket: Bucket | StrettoError = maker.cached(Bucket(ranges))
             if isinstance(bucket, Bucket) and not maker.is_ready(bucket):
-                (bucket,) = processes.each([maker.job(bucket, compiles_kernels=True)], table.site.tensorrt, 1)
+                (bucket,) = processes.each([maker.job(bucket, compiles_kernels=True)], site.tensorrt, 1, site.gpu or 0)
             if isinstance(bucket, Bucket):
                 self.ready.append((table, maker, bucket))
             else:

@@ -154,7 +154,8 @@ class Runner:
         with workspace.lock:
             if (found := workspace.graphs.get(key)) and not self._successor:
                 recorded, binding, tables = found
-                recorded.graph.launch(workspace.join())
+                with self._on_device():  # The default stream's handle means that of the current GPU.
+                    recorded.graph.launch(workspace.join())
                 results = recorded.results()  # From here on the host's work overlaps the GPU's.
                 if refiner:
                     for table, served in tables:

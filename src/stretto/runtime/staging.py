@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
 
 from stretto import compat
+from stretto.errors import StrettoError
 from stretto.graph.sizes import Point, evaluate, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph, write_numbers
 from stretto.runtime.plans import Plan
@@ -53,7 +55,9 @@ class Staged:
     def record(self) -> bool:
         """Make the graph, if a graph can hold the plan. It must have run once."""
         if self.context.capturable(compat.raw_stream(self._workspace.index)):
-            self.graph = CudaGraph(self.enqueue)
+            # Classic TensorRT cannot be asked: only a capture that fails shows that it waits for the GPU.
+            with nullcontext() if self.plan.loaded.library.rtx else suppress(StrettoError):
+                self.graph = CudaGraph(self.enqueue)
         return self.graph is not None
 
 

@@ -1,6 +1,5 @@
 """Keeps what is slow to make again: plans, and the kernels that TensorRT compiles on the GPU."""
 
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from stretto import weights
+from stretto.system import cores
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.build.subgraphs import subgraphs
@@ -31,8 +31,12 @@ class Store(Protocol):
     def put(self, key: str, content: bytes) -> None: ...
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
+def current_gpu() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_available() else 0
+
+
+def gpu_capability() -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 
 
 @cache
@@ -52,7 +56,7 @@ def plan_for(graph: Graph, tensorrt: str, store: Store | None, awaited: bool = F
     if store and (plan := store.get(key)) is not None:
         return plan
     with _compiling_kernels(graph, tensorrt) if awaited else nullcontext():
-        plan = processes.build(graph, tensorrt)
+        plan = processes.build(graph, tensorrt, current_gpu())
         if store:
             store.put(key, plan)
     return plan
@@ -78,7 +82,7 @@ def load_plan(step: EngineStep, tensorrt: str, device: int, store: Store | None)
     plan = LoadedPlan(step.plan, tensorrt, [stored] if stored else _kernels.get(step.graph, ()))
     weights.release(step.plan)
     context = Context(plan)
-    if len(kernels := plan.kernel_bytes()) > len(stored):
+    if len(kernels := plan.kernel_bytes()) > len(stored) or plan.refused_kernels:
         _kernels[step.graph] = [kernels]
         if store:
             store.put(key, kernels)

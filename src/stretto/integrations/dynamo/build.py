@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import Dim
 
 from stretto.compiler.options import Options, names_of, selects
-from stretto.compiler.pipeline import Compiler, trace_model
+from stretto.compiler.pipeline import Compiler, building_for, trace_model
 from stretto.frontends.torch.source import prepare
 from stretto.integrations.dynamo.fused import SPELLED_OUT
 from stretto.integrations.dynamo.graph import DynamoGraph, Values, evaluate, expression
@@ -141,4 +141,5 @@ def compile_range(
         return tuple(name for name in names_of(settings[option]) if any(selects([name], node) for node in nodes))
 
     options = Options(settings["precision"], settings["fallback"], present("in_pytorch"), present("in_fp32"))
-    return Compiler(source.signature, captured, store).build(options), source.device
+    with building_for(source.device):
+        return Compiler(source.signature, captured, store).build(options), source.device

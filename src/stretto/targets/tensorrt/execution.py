@@ -24,6 +24,12 @@ def _refusal(library: Library, what: str) -> StrettoError:
     return StrettoError(f"{library.name} cannot {what} on this GPU: {cause}.{advice * library.rtx}")
 
 
+def _is_capturing(stream: int) -> bool:
+    from cuda.bindings import driver  # noqa: PLC0415 (a plain build needs none)
+
+    return bool(driver.cuStreamIsCapturing(stream)[1])
+
+
 class LoadedPlan:
     def __init__(self, plan: Blob, module: str, kernels: Sequence[Blob] = ()) -> None:
         """`kernels` are what `kernel_bytes` gave before, for this plan or for parts of its graph."""
@@ -34,8 +40,9 @@ class LoadedPlan:
             raise _refusal(self.library, "load the engine")
         self.scratch_bytes = int(self.engine.device_memory_size_v2)
         self.kernels = self.library.new_kernel_cache(self.engine)
-        for known in kernels if self.kernels is not None else ():
-            self.kernels.deserialize(known)
+        taken = [self.kernels.deserialize(known) for known in kernels if self.kernels is not None]
+        self.refused_kernels = False in taken
+        """As after a change of driver. What is compiled in their place should be kept instead."""
         self.library.errors.take()  # Kernels that do not fit are only compiled again.
 
     def kernel_bytes(self) -> bytes:
@@ -50,6 +57,9 @@ class Context:
         self._library = plan.library
         self._context, self._config = plan.library.new_context(plan.engine, plan.kernels)
         self._plan = plan  # It must outlive the context.
+        self._shapes: Sequence[Sequence[int]] | None = None
+        self._has_run = False
+        """With those shapes."""
         if self._context is None:
             raise _refusal(self._library, "prepare the engine")
 
@@ -58,6 +68,7 @@ class Context:
             raise StrettoError(f"{self._library.name} failed to {what}: {logged or 'no reason given'}")
 
     def set_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
+        self._shapes, self._has_run = shapes, self._has_run and shapes == self._shapes
         for index, shape in enumerate(shapes):
             self._check(self._context.set_input_shape(input_name(index), shape), f"take shape {shape}")
 
@@ -75,6 +86,10 @@ class Context:
 
     def launch(self, inputs: Sequence[int], outputs: Sequence[int], scratch: tuple[int, int], stream: int) -> None:
         """Enqueue a run. Addresses are aligned and not null; `scratch` is an address and a size."""
+        # Classic TensorRT finishes a change of shape in the next run, with calls that would spoil a capture.
+        if not self._library.rtx and not self._has_run and _is_capturing(stream):
+            raise StrettoError("Call the model once at these sizes just before you capture it in a CUDA graph.")
+        self._has_run = True
         self._context.set_device_memory(*scratch)
         for name, addresses in ((input_name, inputs), (output_name, outputs)):
             for index, address in enumerate(addresses):

@@ -3,20 +3,27 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import threading
+import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from stretto.errors import StrettoError, summarize
-from stretto.targets.tensorrt.layers import EightBits
+from stretto.errors import StrettoError, StrettoWarning, summarize
+from stretto.targets.tensorrt.layers import Conv, EightBits, MatMul
 from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Layer
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 _DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT16: "HALF", DType.BFLOAT16: "BF16"}
 OLDEST = {RTX: (1, 4), CLASSIC: (10, 13)}
+TURING = (7, 5)
+_FLAVOURS = {"rtx": RTX, "classic": CLASSIC}
+_SKIPPED_TACTIC = re.compile("Skipping tactic|OutOfMemory|out of memory")
+"""Classic TensorRT logs these as errors when it cannot time one kernel, and goes on with the others."""
 
 
 def installed(module: str) -> bool:
@@ -45,14 +52,39 @@ def _known_too_old(module: str) -> bool:
 
 
 def choose(gpu: bool) -> str:
-    """The module to use. Classic TensorRT comes first, but cannot even build without a GPU."""
-    found = [name for name in ((CLASSIC, RTX) if gpu else (RTX,)) if installed(name)]
-    if found:
-        return found[-1] if len(found) > 1 and _known_too_old(CLASSIC) else found[0]
-    if installed(CLASSIC):
+    """The module to use."""
+    first, *others = candidates(gpu)
+    return first if not others or _loads(first) else others[0]
+
+
+@cache
+def _loads(module: str) -> bool:
+    try:
+        load(module)
+    except StrettoError as error:
+        message = f"Using TensorRT-RTX, since classic {error} Set STRETTO_TENSORRT=rtx to leave it untried."
+        warnings.warn(message, StrettoWarning, stacklevel=1)
+        return False
+    return True
+
+
+def candidates(gpu: bool) -> list[str]:
+    """Best first, with nothing imported. Classic TensorRT comes first, but cannot even build without a GPU."""
+    asked = os.environ.get("STRETTO_TENSORRT", "").strip().lower()
+    if asked and asked not in _FLAVOURS:
+        raise StrettoError(f"STRETTO_TENSORRT is {asked!r}. Set it to 'rtx' or 'classic', or leave it unset.")
+    if asked and not installed(_FLAVOURS[asked]):
+        raise StrettoError(
+            f"STRETTO_TENSORRT asks for {asked}, which is not installed. {upgrade_advice(_FLAVOURS[asked])}"
+        )
+    present = [_FLAVOURS[asked]] if asked else list(filter(installed, (CLASSIC, RTX)))
+    if found := [name for name in present if gpu or name == RTX]:
+        return found[1:] if len(found) > 1 and _known_too_old(CLASSIC) else found
+    if present:
         raise StrettoError(
             "Classic TensorRT needs a GPU, and PyTorch finds no usable one. "
-            "Run `stretto doctor` to see why, or `pip install tensorrt-rtx` to build without one."
+            "Run `stretto doctor` to see why, or `pip install tensorrt-rtx` to build without one"
+            + (", and unset STRETTO_TENSORRT." if asked else ".")
         )
     raise StrettoError(
         "TensorRT is not installed. Run `pip install tensorrt-rtx`, which needs no GPU to build, "
@@ -78,6 +110,8 @@ class Library:
     logger: Any
     errors: Errors
     rtx: bool
+    _timings: list[Any] = field(default_factory=list, compare=False)
+    """Classic TensorRT's timing cache, once there is one. With it, a process times each kernel only once."""
 
     @property
     def name(self) -> str:
@@ -99,9 +133,33 @@ class Library:
         config = builder.create_builder_config()
         if self.rtx and quantized and capability():  # For its default targets, 1.4 builds nothing in 8 bits.
             self.target(config, "current")
-        elif self.rtx and capability() == (7, 5):  # Those begin at Ampere.
+        elif self.rtx and capability() == TURING:  # Those begin at Ampere.
             self.target(config, "sm75")
+        elif not self.rtx:  # It times kernels on the GPU, and by default may take all its memory for that.
+            pool = self.api.MemoryPoolType.WORKSPACE
+            config.set_memory_pool_limit(pool, config.get_memory_pool_limit(pool) // 2)
+            self._timings[:] = self._timings or [config.create_timing_cache(b"")]
+            config.set_timing_cache(self._timings[0], False)
         return config
+
+    def build_error(self, built: bool) -> str | None:
+        """The error that the build which has just ended logged, if it counts."""
+        serious = [text for text in self.errors.messages if self.rtx or not _SKIPPED_TACTIC.search(text)]
+        first = self.errors.take()
+        return serious[0] if serious else None if built else first
+
+    def cannot_run(self, layer: Layer, gpu: tuple[int, ...] | None) -> str | None:
+        """What the support matrix rules out on a GPU of that compute capability. It may build, and give zeros."""
+        if gpu != TURING:
+            return None
+        if any(tensor.dtype == DType.BFLOAT16 for tensor in (*layer.inputs, *layer.outputs)):
+            return "a Turing GPU has no bfloat16; use fp16"
+        if self.rtx and isinstance(layer.op, MatMul) and layer.outputs[0].dtype == DType.FLOAT32:
+            return "on a Turing GPU, TensorRT-RTX has no float32 matrix product; use fp16 or classic TensorRT"
+        if self.rtx and isinstance(layer.op, Conv) and layer.outputs[0].rank == 5:
+            return "on a Turing GPU, TensorRT-RTX has no 3-D convolution; use classic TensorRT"
+        reasons = (self.cannot_run(inner, gpu) for body in layer.bodies().values() for inner in body.layers)
+        return next(filter(None, reasons), None)
 
     def target(self, config: Any, gpu: str) -> None:
         config.num_compute_capabilities = 1
@@ -139,7 +197,7 @@ class Library:
 
 @cache
 def capability() -> tuple[int, ...] | None:
-    """The compute capability of the first visible GPU, which is the one that a build process uses."""
+    """The compute capability of the first visible GPU, which in a build process is the one that it builds for."""
     from cuda.bindings import driver  # noqa: PLC0415 (only a build needs it)
 
     with suppress(RuntimeError):  # There is no driver.
@@ -157,7 +215,7 @@ def load(module: str) -> Library:
     package = module.replace("_", "-")
     try:
         api = importlib.import_module(module)
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise StrettoError(
             f"TensorRT does not load ({summarize(error)}). Run `pip install --force-reinstall {package}`."
         ) from error

@@ -14,7 +14,7 @@ from stretto.targets.tensorrt.build.network import Network
 from stretto.targets.tensorrt.build.rows import by_rows
 from stretto.targets.tensorrt.execution import Context, LoadedPlan
 from stretto.targets.tensorrt.layers.graph import Graph, MalformedLayer
-from stretto.targets.tensorrt.library import Library
+from stretto.targets.tensorrt.library import Library, capability
 from stretto.targets.tensorrt.padding import NoRule, padded
 from stretto.targets.tensorrt.padding.weights import with_weights_as_inputs
 from stretto.targets.tensorrt.quirks.fences import fenced
@@ -29,8 +29,11 @@ class Bench:
 
 
 def write_plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = ()) -> None:
-    """Any logged error is fatal: TensorRT drops some calls and builds on."""
+    """A logged error is fatal: TensorRT drops some calls and builds on."""
     library = bench.library
+    for index, layer in enumerate(graph.layers):
+        if reason := library.cannot_run(layer, capability()):
+            raise BuildError(reason, index)
     library.errors.take()
     network = Network(library, bench.builder)
     safe = with_weights_as_inputs(fenced(by_rows(graph)), shared)
@@ -59,7 +62,7 @@ def write_plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = ()) 
         raise StrettoError(
             f"The engine cannot be written to a temporary file ({writer.failure}). Set TMPDIR elsewhere."
         )
-    if (logged := library.errors.take()) or not built:
+    if (logged := library.build_error(built)) or not built:
         raise BuildError(logged or "TensorRT gave no plan and no reason")
 
 
@@ -68,15 +71,16 @@ def _plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = ()) -> by
     return plan.getvalue()
 
 
-def _open_gpu(gpu: int) -> Any:
+def _open_gpu() -> Any:
+    """The one that this process was started for, which is the first that it sees."""
     from cuda.bindings import driver  # noqa: PLC0415 (a plain build needs none)
 
     driver.cuInit(0)
-    failure, device = driver.cuDeviceGet(gpu)
+    failure, device = driver.cuDeviceGet(0)
     if not failure:
         failure, context = driver.cuDevicePrimaryCtxRetain(device)
-    if failure:  # TensorRT would take the first GPU instead.
-        raise StrettoError(f"GPU {gpu} does not open: {failure.name}")
+    if failure:
+        raise StrettoError(f"The GPU does not open: {failure.name}")
     return lambda: driver.cuCtxSetCurrent(context)
 
 
@@ -85,21 +89,21 @@ def _kernels(bench: Bench, plan: bytes) -> bytes:
     return loaded.kernel_bytes()
 
 
-def compile_kernels(bench: Bench, graph: Graph, gpu: int) -> bytes:
-    """The kernels that the graph's plan compiles to on that GPU."""
+def compile_kernels(bench: Bench, graph: Graph) -> bytes:
+    """The kernels that the graph's plan compiles to on the GPU."""
     with ThreadPoolExecutor() as threads:
-        opened = threads.submit(_open_gpu, gpu)
+        opened = threads.submit(_open_gpu)
         plan = _plan(bench, graph)
     opened.result()()
     return _kernels(bench, plan)
 
 
 def build_bucket(
-    bench: Bench, graph: Graph, shared: Sequence[SharedWeight], true: Sequence[Expr], bucket: Bucket, gpu: int | None
+    bench: Bench, graph: Graph, shared: Sequence[SharedWeight], true: Sequence[Expr], bucket: Bucket, on_gpu: bool
 ) -> Bucket:
-    """The bucket with its plan, and with a `gpu`, with its kernels too."""
+    """The bucket with its plan, and `on_gpu`, with its kernels too."""
     with ThreadPoolExecutor() as threads:
-        opened = None if gpu is None else threads.submit(_open_gpu, gpu)
+        opened = threads.submit(_open_gpu) if on_gpu else None
         try:
             plan = (
                 zlib.decompress(bucket.plan)

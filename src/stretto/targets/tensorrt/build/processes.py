@@ -4,18 +4,19 @@ import atexit
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from stretto import system
 from stretto.errors import BuildError, StrettoError
 from stretto.targets.tensorrt.build import jobs
 from stretto.targets.tensorrt.build.messages import send
@@ -29,39 +30,61 @@ _SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache
 Job = Callable[[jobs.Bench], Any]
 MAX_SECONDS = 900
 """For one bucket. TensorRT never finishes compiling some kernels, and a bucket can be done without."""
+MAX_ENGINE_SECONDS = 4 * 3600
+"""For an engine, which cannot."""
+
+
+def _showing_only(gpu: int) -> dict[str, str]:
+    """TensorRT builds for the first GPU that it sees, so the environment makes that this one."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entry = str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1]).strip()
+    return {"CUDA_VISIBLE_DEVICES": entry} if gpu else {}
 
 
 class _Worker:
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, gpu: int) -> None:
         self.log, self.weights = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         self.plan = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         """On disk, a plan takes no memory until TensorRT has let go of its own copies of the weights."""
         search_path = os.pathsep.join([str(Path(__file__).parents[4]), *filter(None, sys.path)])
-        files = [self.plan.fileno(), self.weights.fileno()]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "stretto.targets.tensorrt.build.worker", module, *map(str, files)],
-            pass_fds=files,
+        files: list[IO[bytes]] = [self.plan, self.weights]
+        arguments = [module, str(os.getpid()), *(str(file.name) for file in files)]
+        self.process: subprocess.Popen[bytes] = subprocess.Popen(
+            [sys.executable, "-P", "-m", "stretto.targets.tensorrt.build.worker", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
             pipesize=1 << 20,
-            env={**_SETTINGS, **os.environ, "PYTHONPATH": search_path},
-            start_new_session=True,  # Ctrl-C reaches the parent, which decides.
+            env={**_SETTINGS, **os.environ, **_showing_only(gpu), "PYTHONPATH": search_path},
+            **system.child_options(files),  # Ctrl-C reaches the parent, which decides.
         )
 
-    def exchange(self, job: Job) -> Any:
+    def exchange(self, job: Job, seconds: float) -> Any:
         """What the job returns or else has written, or its error. If the process dies, that is raised."""
         assert self.process.stdin and self.process.stdout
+        (timer := threading.Timer(seconds, self.process.kill)).daemon = True
+        deadline = time.monotonic() + seconds
+        timer.start()
         try:
             send(job, self.process.stdin, self.weights)
             reply = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            if time.monotonic() >= deadline:
+                self.process.wait()
+                raise StrettoError(
+                    f"TensorRT did not finish building in {seconds / 60:.0f} minutes. Try narrower ranges."
+                ) from None
             raise self._cause_of_death() from None
         except OSError as error:
+            if self.process.poll() is not None:  # Windows has another error for a broken pipe.
+                raise self._cause_of_death() from None
             raise StrettoError(
                 f"The weights cannot be written to a temporary file ({error}). Set TMPDIR elsewhere."
             ) from error
-        self.weights.truncate(0)
+        finally:
+            timer.cancel()
+        with contextlib.suppress(OSError):  # Windows refuses while the process has them mapped.
+            self.weights.truncate(0)
         self.plan.seek(0)
         plan = self.plan.read()
         self.plan.seek(0)
@@ -69,11 +92,11 @@ class _Worker:
         return plan if reply is None else reply
 
     def _cause_of_death(self) -> StrettoError:
-        status = self.process.wait()
-        if status == -signal.SIGKILL:
+        crash = system.crash_name(self.process.wait())
+        if crash == "SIGKILL":
             return StrettoError("The build process was killed, most likely for lack of memory.")
-        if status < 0:
-            return BuildError(f"TensorRT crashed with {signal.Signals(-status).name}")
+        if crash:
+            return BuildError(f"TensorRT crashed with {crash}")
         self.log.seek(0)
         return StrettoError(f"The build process failed:\n{self.log.read().decode(errors='replace')[-2000:]}")
 
@@ -83,8 +106,8 @@ class _Worker:
             pass
 
 
-_idle: defaultdict[str, list[_Worker]] = defaultdict(list)
-os.register_at_fork(after_in_child=_idle.clear)
+_idle: defaultdict[tuple[str, int], list[_Worker]] = defaultdict(list)
+system.after_fork(_idle.clear)
 
 
 @atexit.register
@@ -94,31 +117,31 @@ def _stop_all() -> None:
             workers.pop().stop()
 
 
-def prepare(module: str) -> None:
+def prepare(module: str, gpu: int = 0) -> None:
     """Start a build process now, so that it is ready when the graph is."""
-    if not _idle[module]:
-        _idle[module].append(_take(module))
+    if not _idle[module, gpu]:
+        _idle[module, gpu].append(_take(module, gpu))
 
 
-def _take(module: str) -> _Worker:
+def _take(module: str, gpu: int) -> _Worker:
     with contextlib.suppress(IndexError):
-        while (worker := _idle[module].pop()).process.poll() is not None:
+        while (worker := _idle[module, gpu].pop()).process.poll() is not None:
             worker.stop()
         return worker
-    return _Worker(module)
+    return _Worker(module, gpu)
 
 
-def build(graph: Graph, module: str) -> bytes:
+def build(graph: Graph, module: str, gpu: int = 0) -> bytes:
     """The plan for `graph`. Raises `BuildError` if TensorRT refuses it or crashes."""
     graph.verify()
-    plan = _build(graph, module)
+    plan = _build(graph, module, gpu)
     if not graph.dynamic or not (found := confused_kernels(plan)):
         return plan
     # TensorRT may have joined or folded weights, so that none has those sizes. Then every product is kept apart.
     for weights in (found, None):
         del plan
         try:
-            plan = _build(unfused(graph, weights), module)
+            plan = _build(unfused(graph, weights), module, gpu)
         except BuildError as error:
             raise BuildError(str(error)) from None  # Its layer is counted in the other graph.
         if not confused_kernels(plan):
@@ -126,25 +149,26 @@ def build(graph: Graph, module: str) -> bytes:
     raise BuildError("it fuses two layers in a way that gives wrong results")
 
 
-def _on_kept_worker(job: Job, module: str) -> Any:
-    worker = _take(module)
+def _on_kept_worker(job: Job, module: str, gpu: int, seconds: float) -> Any:
+    worker = _take(module, gpu)
     try:
-        reply = worker.exchange(job)
+        reply = worker.exchange(job, seconds)
     except BaseException:
         worker.stop()
         raise
-    _idle[module].append(worker)
+    _idle[module, gpu].append(worker)
     return reply
 
 
-def _build(graph: Graph, module: str) -> bytes:
-    if isinstance(plan := _on_kept_worker(partial(jobs.write_plan, graph=graph), module), StrettoError):
+def _build(graph: Graph, module: str, gpu: int = 0) -> bytes:
+    plan = _on_kept_worker(partial(jobs.write_plan, graph=graph), module, gpu, MAX_ENGINE_SECONDS)
+    if isinstance(plan, StrettoError):
         raise plan
     return plan  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
-def _side_by_side(work: Sequence[Job], module: str, count: int) -> Iterator[Iterator[Any]]:
+def _side_by_side(work: Sequence[Job], module: str, count: int, gpu: int) -> Iterator[Iterator[Any]]:
     """Start the jobs in `count` new processes, which end with the block, since they may hold GPU memory."""
     waiting, replies = deque(enumerate(work)), [Future[Any]() for _ in work]
     workers: list[_Worker] = []
@@ -155,13 +179,8 @@ def _side_by_side(work: Sequence[Job], module: str, count: int) -> Iterator[Iter
                 index, job = waiting.popleft()
                 try:
                     if worker.process.poll() is not None:
-                        workers.append(worker := _Worker(module))
-                    (timer := threading.Timer(MAX_SECONDS, worker.process.kill)).daemon = True
-                    timer.start()
-                    try:
-                        replies[index].set_result(worker.exchange(job))
-                    finally:
-                        timer.cancel()
+                        workers.append(worker := _Worker(module, gpu))
+                    replies[index].set_result(worker.exchange(job, MAX_SECONDS))
                 except StrettoError as error:
                     replies[index].set_result(error)
                 except Exception as error:
@@ -170,7 +189,7 @@ def _side_by_side(work: Sequence[Job], module: str, count: int) -> Iterator[Iter
 
     try:
         for _ in range(count):
-            workers.append(_Worker(module))
+            workers.append(_Worker(module, gpu))
             threading.Thread(target=serve, args=(workers[-1],), daemon=True).start()
         yield (reply.result() for reply in replies)
     finally:
@@ -179,15 +198,15 @@ def _side_by_side(work: Sequence[Job], module: str, count: int) -> Iterator[Iter
             worker.stop()
 
 
-def each(work: Sequence[Job], module: str, count: int) -> Generator[Any, None, None]:
+def each(work: Sequence[Job], module: str, count: int, gpu: int = 0) -> Generator[Any, None, None]:
     """Each job's result or error, in order, from `count` processes of their own or else from the kept one."""
     if count:
-        with _side_by_side(work, module, count) as replies:
+        with _side_by_side(work, module, count, gpu) as replies:
             yield from replies
         return
     for job in work:
         try:
-            yield _on_kept_worker(job, module)
+            yield _on_kept_worker(job, module, gpu, MAX_SECONDS)
         except StrettoError as error:
             yield error
 
@@ -199,7 +218,7 @@ def compiling_kernels(graphs: Sequence[Graph], module: str, gpu: int) -> Iterato
     A graph that fails is left out, since a kernel that is missing is only compiled later.
     """
     kernels: list[bytes] = []
-    work = [partial(jobs.compile_kernels, graph=graph, gpu=gpu) for graph in graphs]
-    with _side_by_side(work, module, len(work)) as replies:
+    work = [partial(jobs.compile_kernels, graph=graph) for graph in graphs]
+    with _side_by_side(work, module, len(work), gpu) as replies:
         yield kernels
         kernels += [reply for reply in replies if isinstance(reply, bytes)]

@@ -7,9 +7,9 @@ import os
 import pickle
 import sys
 import threading
-import time
 import traceback
 
+from stretto import system
 from stretto.errors import BuildError, StrettoError
 from stretto.targets.tensorrt.build.jobs import Bench
 from stretto.targets.tensorrt.build.messages import receive
@@ -17,15 +17,14 @@ from stretto.targets.tensorrt.library import capability, load
 
 
 def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    system.wait_for_parent(parent)
     os._exit(1)
 
 
-def main(module: str, plans: int, weights: int) -> None:
+def main(module: str, parent: int, plans: int, weights: int) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever native code prints must stay out of the replies.
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     library = load(module)
     builder = library.api.Builder(library.logger)
     capability()  # The driver starts now, while the parent is still tracing.
@@ -33,6 +32,7 @@ def main(module: str, plans: int, weights: int) -> None:
     while requests.peek(1):
         try:
             with open(plans, "wb", closefd=False) as file:
+                file.seek(0)
                 reply = receive(requests, weights)(Bench(library, builder, file))
         except BuildError as error:
             reply = BuildError(str(error), error.layer)
@@ -45,4 +45,4 @@ def main(module: str, plans: int, weights: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), system.open_shared(sys.argv[3]), system.open_shared(sys.argv[4]))
