@@ -76,7 +76,8 @@ def test_a_wrong_converter_is_named_with_its_line(pair, monkeypatch):
     monkeypatch.setitem(CONVERTERS, aten.tanh.default, CONVERTERS[aten.sigmoid.default])
     result = mismatch(stretto.compile(pair[1], shapes=SHAPES, precision="fp16", in_pytorch="first"), pair[1])
     assert result.culprit.op == "aten.tanh.default"
-    assert result.culprit.source.startswith(__file__) and result.culprit.source.endswith("torch.tanh(hidden)")
+    assert result.culprit.source.startswith("tests/verification/test_verify.py:")
+    assert result.culprit.source.endswith("torch.tanh(hidden)")
     assert "aten.tanh.default" in repr(result)
 
 
