@@ -8,19 +8,18 @@ import hashlib
 import os
 import re
 import stat
-import time
 import warnings
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from stretto import system
 from stretto.archive.atomic import UNFINISHED, replacing
 from stretto.errors import StrettoError, StrettoWarning
 
 CacheOption = bool | str | os.PathLike[str] | None
 
 DEFAULT_GIB = 10
-ABANDONED_SECONDS = 3600
 _OURS = re.compile(rf"[0-9a-f]{{64}}\.entry|{re.escape(UNFINISHED)}[0-9a-f]+")
 
 
@@ -68,12 +67,9 @@ class DiskCache:
         try:
             if not stat.S_ISREG(path.lstat().st_mode):
                 return None
-            with open(
-                path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-            ) as file:
-                status = os.fstat(file.fileno())
+            with open(path, "rb", buffering=0, opener=system.open_plainly) as file:
                 # A plan is native code: take none that another user could have written.
-                if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                if not system.is_private(os.fstat(file.fileno())):
                     return None
                 checksum, content = file.read(32), file.read()
         except OSError:
@@ -117,7 +113,6 @@ class DiskCache:
         total = 0
         for status, path in sorted(found, key=lambda pair: -pair[0].st_mtime_ns):
             total += status.st_size
-            abandoned = path.name.startswith(UNFINISHED) and status.st_mtime < time.time() - ABANDONED_SECONDS
-            if total > self.limit or abandoned:
+            if total > self.limit:
                 with suppress(OSError):
                     path.unlink()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stretto.compiler.calibration import Calibration, calibrate
+from stretto.compiler.mixed_types import check_float_types
 from stretto.compiler.options import Options
 from stretto.compiler.quantization import summary
 from stretto.compiler.variants import Compilation
@@ -18,17 +19,26 @@ from stretto.program.report import Report
 from stretto.program.signature import Signature
 from stretto.program.steps import Program
 from stretto.progress import Announce, progress
-from stretto.runtime.store import Store
+from stretto.runtime.store import Store, current_gpu
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
 
 
+def building_for(device: torch.device) -> torch.cuda.device:
+    """Engines are built for the current GPU, so in this block it is the model's, if the model is on one."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 def trace_model(source: Source) -> Capture:
     """The first half of a compile, which needs the model."""
-    processes.prepare(library.choose(torch.cuda.is_available()))
+    with building_for(source.device):
+        processes.prepare(library.choose(torch.cuda.is_available()), current_gpu())
     with progress() as announce:
         announce("Tracing the model")
-        return capture(source)
+        captured = capture(source)
+    with without_autocast():
+        check_float_types(source.signature, (node for path in captured.paths for node in path.graph.walk()))
+    return captured
 
 
 class Compiler:

@@ -15,6 +15,7 @@ from stretto.compiler.quantization import quantized
 from stretto.errors import BuildError, StrettoError
 from stretto.frontends.torch.capture import Path
 from stretto.graph.aten import AtenGraph, Node
+from stretto.graph.conditions import in_words
 from stretto.graph.fused import Fused
 from stretto.graph.passes.data_dependent import index_by_tensor, postpone_selections
 from stretto.graph.passes.schedule import fuse, optimize
@@ -23,8 +24,9 @@ from stretto.program.report import EngineReport, Fallback
 from stretto.program.steps import Variant
 from stretto.program.tree import LEAF
 from stretto.progress import Announce
-from stretto.runtime.store import Store, plan_for
+from stretto.runtime.store import Store, gpu_capability, plan_for
 from stretto.runtime.trial import is_miscompiled
+from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Graph
 from stretto.targets.tensorrt.padding import padding_of
@@ -74,7 +76,7 @@ class Compilation:
     def variant(self, path: Path, alone: bool) -> Variant:
         self.announce("Converting ops")
         prepared = replace(path, graph=path.graph.transformed(self._prepare))
-        return self._compile(prepared, "" if alone else str(path.condition))
+        return self._compile(prepared, "" if alone else in_words(path.condition))
 
     def _prepare(self, graph: AtenGraph) -> AtenGraph:
         graph = index_by_tensor(postpone_selections(self.options.forced(graph)))
@@ -119,6 +121,12 @@ class Compilation:
     ) -> Variant | _Attempt:
         """The variant with its own engines built and tried, or else what to attempt next."""
         steps = list(variant.steps)
+        if refusals := self._beyond_the_gpu(variant):
+            cause = next(iter(refusals.values()))
+            if rewritten and not refusals.keys() <= {node.origin.name for node in attempt.graph.nodes}:
+                return replace(attempt, plain=True, cause=cause)
+            nodes = (replace(n, refusal=n.refusal or refusals.get(n.origin.name)) for n in attempt.graph.nodes)
+            return replace(attempt, graph=replace(attempt.graph, nodes=tuple(nodes)), cause=cause)
         for index, step in enumerate(steps):
             if not isinstance(step, EngineStep):
                 continue
@@ -139,6 +147,12 @@ class Compilation:
                 steps[index] = replace(built, padding=padding_of(graph, sources))
         self.found.add(found)
         return replace(variant, steps=tuple(steps))
+
+    def _beyond_the_gpu(self, variant: Variant) -> dict[str, str]:
+        """Why TensorRT cannot run an op on this GPU, for all such ops at once: a build would name only one."""
+        cannot_run = partial(library.load(self.tensorrt).cannot_run, gpu=gpu_capability())
+        layers = (layer for step in variant.steps if isinstance(step, EngineStep) for layer in step.graph.layers)
+        return {layer.origin: reason for layer in layers if (reason := cannot_run(layer))}
 
     def _quantized(self, graph: Graph, source: AtenGraph, found: Findings) -> Graph:
         if (kind := self.options.eight_bits) is None or self.calibration is None:

@@ -5,10 +5,8 @@ back end, which runs the saved file through Stretto.
 """
 
 import json
-import os
 import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any
 
 import torch
 
+from stretto.archive.atomic import replacing, unfinished_in
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.sizes import Symbol
@@ -38,11 +37,12 @@ from stretto.serving.triton_model import TritonPythonModel  # noqa: F401
 
 
 def is_native(program: Program) -> bool:
-    """Whether Triton can run the plan with no check, cast or size that only Stretto would supply."""
+    """Whether Triton can run the plan with no check, cast, size or reshape that only Stretto would supply."""
     if program.tensorrt != library.CLASSIC or plan.obstacle(program):
         return False
     described = plan.describe(program)
-    exact = all(port["dtype"] == port["model_dtype"] for port in (*described["inputs"], *described["outputs"]))
+    ports = (*described["inputs"], *described["outputs"])
+    exact = all(port["dtype"] == port["model_dtype"] and port["shape"] and 0 not in port["shape"] for port in ports)
     steps = [sizes.linear(size) for spec in program.signature.inputs for size in spec.shape]
     return exact and not described["valid_where"] and all(form is None or form[1] == 1 for form in steps)
 
@@ -62,9 +62,9 @@ def _max_batch(ports: Sequence[Port]) -> int:
 def _entry(side: str, port: Port, batching: bool) -> str:
     if port.dtype not in _TYPES:
         raise StrettoError(f"Triton has no {dtype_name(port.dtype)}, which '{port.name}' is. Convert it in the model.")
-    shape = dims(port.shape[batching:])
-    # Triton has no tensors of rank 0.
-    reshape = "" if shape else "  reshape { shape: [] }\n"
+    # Triton takes neither a size of 0 nor a rank of 0, and an empty `reshape` only beside a batch.
+    shape = [size or -1 for size in dims(port.shape[batching:])]
+    reshape = "  reshape { shape: [] }\n" if batching and not shape else ""
     return (
         f'{side} {{\n  name: "{port.name}"\n  data_type: TYPE_{_TYPES[port.dtype]}\n  dims: {shape or [1]}\n{reshape}}}'
     )
@@ -117,15 +117,17 @@ def write(
     folder.mkdir(parents=True, exist_ok=True)
     version = 1 + max((int(path.name) for path in folder.iterdir() if path.name.isdecimal()), default=0)
     # A server may be polling the repository, so the version appears whole.
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as scratch:
-        (staged := Path(scratch, "version")).mkdir()
+    (staged := unfinished_in(folder)).mkdir()
+    try:
         if native:
             (staged / "model.plan").write_bytes(plan.only_engine(program).plan)
         else:
             shutil.copyfile(file, staged / "model.stretto")
             (staged / "model.py").write_text(_MODEL_PY)
-        Path(scratch, "config").write_bytes(config.encode())
-        os.replace(Path(scratch, "config"), config_file)
-        os.rename(staged, folder / str(version))
+        with replacing(config_file) as written:
+            written.write(config.encode())
+        staged.rename(folder / str(version))
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
     names = [[port.name for port in side] for side in ports]
     return {"folder": str(folder), "version": version, "backend": backend, "inputs": names[0], "outputs": names[1]}
