@@ -13,7 +13,7 @@ from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
 from stretto.compiler.pipeline import Compiler, building_for, trace_model
 from stretto.compiler.recipe import Recipe
-from stretto.compiler.specialize import listed_points
+from stretto.compiler.specialize import check_buckets, listed_points
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
@@ -81,8 +81,7 @@ def compile(  # noqa: A001
     """
     options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
     _check_early(options, calibration is not None, tune)
-    if buckets is not None and not isinstance(buckets, bool):
-        raise StrettoError(f"`buckets` is {buckets!r}. Give True or False, or list sizes in `specialize`.")
+    check_buckets(buckets, specialize)
     store = open_cache(cache)
     source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
     if tune and source.example is None:

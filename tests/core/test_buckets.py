@@ -13,6 +13,7 @@ from stretto.compiled import runner_of
 from stretto.graph.sizes import Symbol, exact_quotient
 from stretto.runtime import bucketing, refinement
 from stretto.runtime.ladder import contains
+from stretto.runtime.table import BucketTable
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.layers import control, sampling
@@ -109,9 +110,9 @@ def test_attention_is_masked_before_its_projections_and_in_its_bias(causal, mask
 
 @pytest.mark.oldest
 def test_attention_with_heads_of_an_odd_size_gets_its_buckets():
-    calls = [[sample(b, 8, n, 15, dtype=torch.half) for _ in range(3)] for b, n in [(2, 40), (4, 144), (1, 9)]]
+    calls = [tuple(sample(3, b, 8, n, 15, dtype=torch.half)) for b, n in [(2, 40), (4, 144), (1, 9)]]
     shapes = ["b=1..4,8,n=9..144,15", "b,8,n,15", "b,8,n,15"]
-    fast = check(F.scaled_dot_product_attention, *map(tuple, calls), shapes=shapes, buckets=True)
+    fast = check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), *calls, shapes=shapes, buckets=True)
     assert fast.report.buckets and not fast.report.notes
 
 
@@ -170,6 +171,19 @@ def test_buckets_are_built_by_default_only_on_a_gpu():
     assert counts == [GPU, 1, 0, 0]
     with pytest.raises(stretto.StrettoError, match="`buckets` is 8"):
         stretto.compile(nn.Tanh().eval(), shapes=["1..9,2"], buckets=8)
+    with pytest.raises(stretto.StrettoError, match="forbids them"):
+        stretto.compile(nn.Tanh().eval(), shapes=["1..9,2"], buckets=True, specialize=False)
+
+
+@pytest.mark.parametrize("buckets", [True, False])
+def test_the_torch_compile_back_end_pads_too(buckets, monkeypatch):
+    found, find = [], BucketTable.find
+    monkeypatch.setattr(BucketTable, "find", lambda table, point: found.append(find(table, point)) or found[-1])
+    torch.compiler.reset()
+    fast = torch.compile(lambda x: x.softmax(0), backend=stretto.backend, dynamic=True, options={"buckets": buckets})
+    for x in (sample(5, 3).to(DEVICE), sample(7, 3).to(DEVICE)):
+        assert_same(fast(x), x.softmax(0))
+    assert {entry is not None for entry in found} == {buckets}
 
 
 @pytest.mark.oldest

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from stretto.cli.doctor import Finding
-from stretto.runtime.store import cores
+from stretto.system import cores
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.quirks.table import QUIRKS
 from stretto.targets.tensorrt.selftest.cases import CASES

@@ -35,3 +35,10 @@ def listed_points(symbols: Sequence[Symbol], listed: Any) -> tuple[dict[str, int
     if len(entries) > MAX_LISTED:
         raise StrettoError(f"`specialize` lists {len(entries)} sizes. List at most {MAX_LISTED}.")
     return tuple(_point(entry, symbols) for entry in entries)
+
+
+def check_buckets(buckets: object, specialize: object) -> None:
+    if buckets is not None and not isinstance(buckets, bool):
+        raise StrettoError(f"`buckets` is {buckets!r}. Give True or False, or list sizes in `specialize`.")
+    if buckets and specialize is False:
+        raise StrettoError("`buckets=True` asks for static engines, and `specialize=False` forbids them. Drop one.")

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import fx
 from stretto import compat
 from stretto.archive.cache import open_cache
 from stretto.compiler.options import Options
+from stretto.compiler.specialize import check_buckets
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.integrations.dynamo.build import Build, compile_range, passed_arguments, ranges_around
 from stretto.integrations.dynamo.graph import DynamoGraph, Values
@@ -26,6 +28,7 @@ DEFAULTS: dict[str, Any] = {
     "in_fp32": (),
     "cuda_graphs": True,
     "specialize": True,
+    "buckets": None,
     "cache": True,
     "watch_weights": True,
 }
@@ -104,6 +107,7 @@ class Dispatcher:
             raise StrettoError(f"`options` has {unknown}, but Stretto's are {list(DEFAULTS)}. Use those.")
         if not isinstance(self._settings["specialize"], bool):
             raise StrettoError("Under `torch.compile`, sizes have no names. Set `specialize` to True or False.")
+        check_buckets(self._settings["buckets"], self._settings["specialize"])
         if kind := Options(self._settings["precision"]).eight_bits:
             raise StrettoError(f"`torch.compile` has no sample inputs to calibrate {kind} with. Use `stretto.compile`.")
 
@@ -134,7 +138,7 @@ class Dispatcher:
             lines = dict.fromkeys(f"  {f.op}: {f.reason}" + (f" ({f.source})" if f.source else "") for f in fallbacks)
             self._warn("These ops stay in PyTorch:\n" + "\n".join(lines))
         how = {"cuda_graphs": self._settings["cuda_graphs"], "adapt": self._settings["specialize"]}
-        run = Runner(program, device=device, store=store, **how)
+        run = Runner(replace(program, buckets=self._settings["buckets"]), device=device, store=store, **how)
         return Build(ranges, floats, passed, run)
 
     def _writes_to_shared_memory(self, build: Build, args: Sequence[Any]) -> bool:

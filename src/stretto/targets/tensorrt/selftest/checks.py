@@ -10,7 +10,6 @@ import torch
 
 from stretto.errors import StrettoError
 from stretto.targets.tensorrt import layers, library, reference
-from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.quirks.examples import Example
 from stretto.targets.tensorrt.quirks.table import QUIRKS
 from stretto.targets.tensorrt.selftest.cases import CASES, RECORDED, ROUNDING, Bytes, Case, key
@@ -66,9 +65,9 @@ def judge_example(example: Example, outputs: Sequence[Bytes]) -> str | None:
 
 
 def suits(case: Case, trt: library.Library, gpu: tuple[int, ...]) -> bool:
-    """Whether a GPU of that compute capability has the case's types."""
+    """Whether a GPU of that compute capability can run the case."""
     made = case.graph.layers
-    if gpu < (8, 0) and any(x.dtype == DType.BFLOAT16 for layer in made for x in (*layer.inputs, *layer.outputs)):
+    if any(trt.cannot_run(layer, gpu) for layer in made):
         return False
     return not any(isinstance(x.op, layers.QuantizedMatMul) and trt.obstacle_to(x.op.kind, gpu) for x in made)
 
