@@ -180,7 +180,7 @@ def test_the_torch_compile_back_end_pads_too(buckets, monkeypatch):
     found, find = [], BucketTable.find
     monkeypatch.setattr(BucketTable, "find", lambda table, point: found.append(find(table, point)) or found[-1])
     torch.compiler.reset()
-    fast = torch.compile(lambda x: x.softmax(0), backend=stretto.backend, dynamic=True, options={"buckets": buckets})
+    fast = torch.compile(lambda x: x.softmax(0), backend="stretto", dynamic=True, options={"buckets": buckets})
     for x in (sample(5, 3).to(DEVICE), sample(7, 3).to(DEVICE)):
         assert_same(fast(x), x.softmax(0))
     assert {entry is not None for entry in found} == {buckets}
