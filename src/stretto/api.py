@@ -11,21 +11,22 @@ from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
 from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
-from stretto.compiler.pipeline import Compiler, trace_model
+from stretto.compiler.pipeline import Compiler, building_for, trace_model
 from stretto.compiler.recipe import Recipe
-from stretto.compiler.specialize import listed_points
+from stretto.compiler.specialize import check_buckets, listed_points
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.check import checked
 from stretto.frontends.torch.source import prepare
 from stretto.runtime.calls import read_calls
+from stretto.runtime.store import gpu_capability
 from stretto.targets.tensorrt import library
 
 
 def _check_early(options: Options, calibrates: bool, tune: bool) -> None:
     """Refuses what cannot work before any time is spent."""
-    gpu, kind = torch.cuda.get_device_capability() if torch.cuda.is_available() else None, options.eight_bits
+    gpu, kind = gpu_capability(), options.eight_bits
     if tune and gpu is None:
         raise StrettoError("`tune` times the model on a GPU, and there is no usable one. Compile without it.")
     if calibrates and not kind:
@@ -81,8 +82,7 @@ def compile(  # noqa: A001
     """
     options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
     _check_early(options, calibration is not None, tune)
-    if buckets is not None and not isinstance(buckets, bool):
-        raise StrettoError(f"`buckets` is {buckets!r}. Give True or False, or list sizes in `specialize`.")
+    check_buckets(buckets, specialize)
     store = open_cache(cache)
     source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
     if tune and source.example is None:
@@ -92,12 +92,13 @@ def compile(  # noqa: A001
     listed, captured = listed_points(source.symbols, specialize), trace_model(source)
     source = checked(source, captured)
     compiler = Compiler(source.signature, captured, store)
-    if options.eight_bits:
-        compiler.calibrate(options, read_calls(source.signature, calibration))
-    if tune and source.example is not None:
-        program, options = tuning.tune(compiler, options, list(source.example))
-    else:
-        program = compiler.build(options)
+    with building_for(source.device):
+        if options.eight_bits:
+            compiler.calibrate(options, read_calls(source.signature, calibration))
+        if tune and source.example is not None:
+            program, options = tuning.tune(compiler, options, list(source.example))
+        else:
+            program = compiler.build(options)
     recipe = Recipe.of(source, captured, options)
     return CompiledModule(
         replace(program, listed=listed, buckets=buckets),

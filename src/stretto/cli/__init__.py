@@ -28,7 +28,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, even for an
 Inputs = Annotated[list[str] | None, Option("--input", "-i", metavar="FILE", help=_INPUTS)]
 AllowOps = Annotated[list[str] | None, Option("--allow-op", metavar="OP", help="An op of your own that FILE may call.")]
 Imports = Annotated[
-    list[str] | None, Option("--import", metavar="MODULE", help="Import this first, for its ops and converters.")
+    list[str] | None, Option("--import", metavar="MODULE", help="A module or file with your ops and converters.")
 ]
 
 
@@ -192,12 +192,15 @@ def ops(
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    check: Annotated[bool, Option("--check", help="Also test TensorRT's layers and known faults on the GPU.")] = False,
+    as_json: Json = False,
+) -> None:
     """Check that the GPU, driver, PyTorch and TensorRT go together. Exits with 1 if not."""
     with reporting(as_json, None) as out:
         from stretto.cli.doctor import examine
 
-        examine(out)
+        examine(out, check)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stretto import compat
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, short_path
 from stretto.frontends.torch.intercept import ORIGINALS
 from stretto.frontends.torch.lines import is_users
 from stretto.frontends.torch.mutation import pure_twin
@@ -43,7 +43,7 @@ def _origin(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model built only from torch.nn has no line of the user's; its layer's line is next best.
     frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
-    source = "{}:{}: {}".format(*frames[-1]).rstrip(": ") if frames else ""
+    source = "{}:{}: {}".format(short_path(frames[-1][0]), *frames[-1][1:]).rstrip(": ") if frames else ""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
     return Origin(node.name, source, path.removeprefix(MODEL).lstrip("."))
 

@@ -2,14 +2,18 @@
 
 import contextlib
 import linecache
-from pathlib import Path
+import os
 from types import FrameType
 
 import torch
 
 from stretto import compat
+from stretto.errors import short_path
 
-_LIBRARIES = (*(str(Path(file).parent) + "/" for file in (torch.__file__, compat.__file__)), contextlib.__file__)
+_LIBRARIES = (
+    *(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, compat.__file__)),
+    contextlib.__file__,
+)
 
 
 def is_users(filename: str) -> bool:
@@ -20,6 +24,8 @@ def users_line(frame: FrameType | None) -> str:
     """The innermost line of the model's that led to `frame`, as `file:number: code`."""
     while frame and frame.f_code.co_name != "call_with":  # Beyond `Source.call_with` lies the caller of `compile`.
         if is_users(file := frame.f_code.co_filename) or file in ("<string>", "<stdin>"):
-            return f"{file}:{frame.f_lineno}: {linecache.getline(file, frame.f_lineno).strip()}".rstrip(": ")
+            return f"{short_path(file)}:{frame.f_lineno}: {linecache.getline(file, frame.f_lineno).strip()}".rstrip(
+                ": "
+            )
         frame = frame.f_back
     return ""

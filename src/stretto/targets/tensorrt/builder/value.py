@@ -14,7 +14,7 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Call, Expr, Shape, Size, Symbol
 from stretto.targets.tensorrt import layers, reference
 from stretto.targets.tensorrt.layers.dtypes import DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, is_reachable
 
 Operand: TypeAlias = "Value | float | Expr"
 
@@ -74,7 +74,7 @@ active_builder = _BUILDER.get
 
 def emit_all(op: Op, *inputs: "Value") -> list["Value"]:
     if inputs and all(x.data is not None for x in inputs):
-        # TensorRT folds small constants too, but dies on some, such as an integer over zero.
+        # TensorRT folds small constants too, but dies on some (`CONSTANT_DIVISION`).
         tensors = tuple(Tensor(carried(x.dtype), x.shape) for x in inputs)
         layer = Layer.of(op, tensors, "")
         if not list(layer.sizes()) and math.prod(layer.outputs[0].shape) <= _FOLDED_ELEMENTS:
@@ -253,6 +253,8 @@ def _size_value(size: Expr) -> Value:
     if isinstance(size, Symbol) and size in numbers:
         return numbers[size]
     if kind is int and numbers.keys().isdisjoint(sizes.symbols(size)) and all(map(math.isfinite, sizes.bounds(size))):
+        if not is_reachable(size):
+            raise Unsupported(f"it computes {size}, which grows too large for an engine; narrow the range")
         return emit(layers.SizeValue(size))
     if not isinstance(size, Call):
         raise Unsupported("it uses a number that was read out of a tensor and has no bounds")
@@ -320,7 +322,7 @@ def binary(function: str, a: Operand, b: Operand, dtype: torch.dtype | None = No
     a, b = promote(a, b, dtype=dtype)
     for fixed, other in ((a, b), (b, a)) if function in ("and", "or") and a.rank else ():
         if fixed.data is not None and fixed.data.numel() == 1 and bool(fixed.data) == (function == "or"):
-            # TensorRT-RTX 1.4 fails to build an operation that one operand decides.
+            # The constant is the result, and the operation may not build (`DECIDED_LOGIC`).
             return emit(layers.Slice((0,) * a.rank, other.shape, (0,) * a.rank), fixed)
     return emit(layers.Binary(function), a, b)
 
