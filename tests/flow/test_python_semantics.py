@@ -56,13 +56,28 @@ def test_data(function):
     check(Weighted(function), *sample(2, 3))
 
 
-def test_data_of_another_shape_is_refused():
-    def grows(self, x):
-        self.w.data = self.w.repeat(2)
-        return x + self.w.sum()
+def grows(self, x):
+    self.w.data = self.w.repeat(2)
+    return x + self.w.sum()
 
-    with pytest.raises(stretto.StrettoError, match=r"py:\d+: self.w.data = self.w.repeat"):
-        stretto.compile(Weighted(grows), sample(3))
+
+def assigns_to_no_buffer(self, x):
+    self.plain.data = self.plain * 2
+    return x + self.plain
+
+
+def writes_to_no_buffer(self, x):
+    self.plain.data.mul_(2)
+    return x + self.plain
+
+
+@pytest.mark.parametrize("function", [grows, assigns_to_no_buffer, writes_to_no_buffer])
+def test_data_that_cannot_be_kept_is_refused(function):
+    model = Weighted(function)
+    model.plain = torch.ones(3)
+    with pytest.raises(stretto.StrettoError, match=r"py:\d+: self.\w+.data"):
+        stretto.compile(model, sample(3))
+    assert model.plain.tolist() == [1, 1, 1]
 
 
 def test_writes_through_views_that_no_schema_declares():

@@ -122,6 +122,16 @@ def test_state_in_python_is_refused(function, line):
     assert (model.calls, model.pos, model.h, model.past) == (0, 0, None, [])
 
 
+def test_a_seed_set_by_the_model_is_refused():
+    def f(x):
+        torch.manual_seed(5)
+        return x + torch.randn(3)
+
+    with pytest.raises(StrettoError, match=naming("return x + torch.randn")):
+        trace_and_check(Fn(f), sample(3))
+    assert torch.initial_seed() == 0
+
+
 def test_verify_sees_state_in_python_and_leaves_it():
     model, fast = Model(position, calls=0, pos=0), stretto.compile(Fn(lambda x: x * 1), sample(3))
     with pytest.raises(StrettoError, match="in a second call"):

@@ -1,7 +1,6 @@
 """Reads an exported program into an ATen graph."""
 
 import operator
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,9 +11,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stretto import compat
-from stretto.errors import StrettoError, short_path
+from stretto.errors import StrettoError
 from stretto.frontends.torch.intercept import ORIGINALS
-from stretto.frontends.torch.lines import is_users
+from stretto.frontends.torch.lines import MODEL, origin_of
 from stretto.frontends.torch.mutation import pure_twin
 from stretto.frontends.torch.strides import STRIDED, Memory
 from stretto.frontends.torch.symbolic import Translator
@@ -22,11 +21,6 @@ from stretto.graph import sizes
 from stretto.graph.aten import COND, WHILE_LOOP, AtenGraph, Node, Origin, Var, full_arguments, leaves, map_leaves
 
 aten = torch.ops.aten
-MODEL = "model"
-"""The attribute under which the traced wrapper holds the user's model."""
-
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
-_LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 # Ops that only switch a mode around a body, and the position of that body among their arguments.
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -39,15 +33,6 @@ def _is_passed(operand: Any) -> bool:
     return isinstance(operand, Var) and operand.data is None
 
 
-def _origin(node: fx.Node) -> Origin:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    # A model built only from torch.nn has no line of the user's; its layer's line is next best.
-    frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
-    source = "{}:{}: {}".format(short_path(frames[-1][0]), *frames[-1][1:]).rstrip(": ") if frames else ""
-    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
-    return Origin(node.name, source, path.removeprefix(MODEL).lstrip("."))
-
-
 class Importer:
     def __init__(self, translate: Translator, minds_layout: bool = True) -> None:
         self._translate, self._minds_layout = translate, minds_layout
@@ -58,7 +43,7 @@ class Importer:
         """That of the branch or loop whose body is being read."""
 
     def _origin(self, node: fx.Node, args: Any = ()) -> Origin:
-        own, around = _origin(node), self._around
+        own, around = origin_of(node), self._around
         # Export forgets the submodules inside a body, but a weight's name still tells its owner.
         weights = (leaf.name for leaf in leaves(args) if around.name and isinstance(leaf, Var) and leaf.name)
         module = next(weights, "").rpartition(".")[0]
@@ -151,7 +136,7 @@ class Importer:
             if op in _SIZE_QUERIES or not reads_tensor:
                 return self._translate(value)
         if not isinstance(op, compat.OpOverload):
-            origin = _origin(node)
+            origin = origin_of(node)
             raise StrettoError(
                 f"The model calls {op}, which is not an ATen op ({origin.source}). "
                 "Wrap it with `torch.library.custom_op`."
@@ -237,7 +222,7 @@ class Importer:
             return self._writing_op(node, args[0], kwargs)
         if name not in _SCOPES:
             raise StrettoError(
-                f"The model uses `{name}` ({_origin(node).source}), which Stretto cannot compile. "
+                f"The model uses `{name}` ({origin_of(node).source}), which Stretto cannot compile. "
                 "Rewrite that part with plain ops."
             )
         body, *operands = args[_SCOPES[name] :]

@@ -1,23 +1,42 @@
-"""Tells the model's own lines from those of PyTorch and Stretto."""
+"""Finds the line of the model's own, rather than PyTorch's or Stretto's, that something came from."""
 
 import contextlib
+import functools
 import linecache
 import os
+import re
 from types import FrameType
 
 import torch
+from torch import fx
 
 from stretto import compat
 from stretto.errors import short_path
+from stretto.graph.aten import Origin
 
+MODEL = "model"
+"""The attribute under which the traced wrapper holds the user's model."""
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
+_LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
 _LIBRARIES = (
     *(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, compat.__file__)),
     contextlib.__file__,
+    functools.__file__,
 )
 
 
 def is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARIES, "<"))
+
+
+def origin_of(node: fx.Node) -> Origin:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    # A model built only from torch.nn has no line of the user's; its layer's line is next best.
+    frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
+    source = "{}:{}: {}".format(short_path(frames[-1][0]), *frames[-1][1:]).rstrip(": ") if frames else ""
+    path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+    return Origin(node.name, source, path.removeprefix(MODEL).lstrip("."))
 
 
 def users_line(frame: FrameType | None) -> str:

@@ -12,6 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from stretto import compat
+from stretto.errors import StrettoError
+from stretto.frontends.torch.lines import MODEL, origin_of
 from stretto.frontends.torch.strides import STRIDED
 from stretto.graph.aten import full_arguments, leaves
 
@@ -93,7 +95,24 @@ def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
         opened.add(aten.instance_norm.default)  # Kept whole, it would pass for an op that writes nothing.
     known = torch.export.default_decompositions() if opened else {}
     table = {op: known[op] for op in opened if op in known}
-    return compat.functionalized(program, table)
+    try:
+        return compat.functionalized(program, table)
+    except RuntimeError:
+        _refuse_written_constants(program)  # PyTorch's own error for these names no line.
+        raise
+
+
+def _refuse_written_constants(program: ExportedProgram) -> None:
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    constants = {storage: names[n.name] for n in program.graph.nodes if n.name in names for storage in _storages(n)}
+    for node in program.graph.nodes:
+        target = node.args[0] if isinstance(node.target, compat.OpOverload) and _writes(node) else None
+        if isinstance(target, Node) and compat.schema(node.target).name.endswith("_"):
+            for storage in _storages(target) & constants.keys():
+                raise StrettoError(
+                    f"The model writes to '{constants[storage].removeprefix(f'{MODEL}.')}' ({origin_of(node).source}), "
+                    "and a compiled model remembers only buffers: register it as buffer."
+                )
 
 
 def _hidden_views(module: GraphModule) -> set[Any]:

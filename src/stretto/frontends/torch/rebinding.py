@@ -37,10 +37,10 @@ class Rebindings:
         """End the rebindings. Returns those of the `lasting` tensors that must be written, with their new values."""
         bound, self._bound, writes = self._bound, {}, []
         for old, new, line in (bound.pop(id(x)) for x in lasting if id(x) in bound):
-            if kind_of(old) != kind_of(new):
+            if kind_of(old) != kind_of(new) or not compat.is_traced(old):
                 raise StrettoError(
-                    f"The model gives a weight or an input `.data` of another shape or dtype ({line}), which a "
-                    "compiled model cannot remember. Do that before compiling, or use a new tensor."
+                    f"The model assigns `.data` that a compiled model cannot remember ({line}). "
+                    "Only a weight, a buffer or an input can keep it, and only in the same shape and dtype."
                 )
             writes.append((old, new.clone()))
         return writes

@@ -6,10 +6,12 @@ Tensors' elements are not copied here: tracing writes none, and `sandbox` saves 
 
 import functools
 import gc
+import operator
 import random
 import sys
 import types
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ MAX_DEPTH = 3
 
 _CACHED = type(functools.cache(len))
 _SEALED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "sympy", "stretto", ""})
+_HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name]
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 Contents = dict[Any, Any]
@@ -49,6 +52,8 @@ def differing(old: Contents, new: Contents) -> list[Any]:
     def same(a: Any, b: Any) -> bool:
         return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and a == b)
 
+    if old.keys() == new.keys() and all(map(operator.is_, old.values(), map(new.get, old))):
+        return []
     return [key for key in old | new if key not in old or key not in new or not same(old[key], new[key])]
 
 
@@ -56,18 +61,23 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module, arguments: Iterable[Any] = ()) -> None:
         self.places: list[Place] = []
         self._caches: list[Any] = []
+        self._unhooked: list[Contents] = []
+        """Empty tables of hooks. They are most of what a module holds, and a place for each would be slow."""
         self._homes = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
         self._seen: dict[Any, Any] = {}
         self._owned = deque([("self", model, 0), *(("an argument", value, 0) for value in arguments)])
         self._shared = deque[tuple[str, Any, int]]()
         self._place("random", *_generator(random), False)
         self._place("numpy.random", *_generator(np.random), False)
+        state = torch.get_rng_state()  # Only a new seed counts as a change: a trace holds the draws themselves.
+        self._place("torch.manual_seed", lambda: {0: torch.initial_seed()}, lambda _: torch.set_rng_state(state), False)
         while self._owned or self._shared:
             shared = not self._owned
             name, value, depth = (self._owned or self._shared).popleft()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                self._visit(name, value, depth, shared)
+                with suppress(Exception):  # An object that will not be looked into is no reason to fail.
+                    self._visit(name, value, depth, shared)
 
     def contents(self) -> dict[Place, Contents]:
         return {place: place.read() for place in self.places}
@@ -76,6 +86,8 @@ class Snapshot:
         return [place for place in self.places if differing(since[place] if since else place.before, place.read())]
 
     def restore(self) -> None:
+        for hooks in filter(None, self._unhooked):
+            hooks.clear()
         for place in self.changed():
             now = place.read()
             added = [now.get(key) for key in differing(place.before, now)]
@@ -96,8 +108,8 @@ class Snapshot:
     def _follow(self, name: str, contents: Contents, depth: int, shared: bool) -> None:
         """`name` has a `{}` for each key."""
         if len(contents) <= MAX_ITEMS:
-            found = ((name.replace("{}", str(k)), v, depth) for k, v in contents.items() if not isinstance(v, _PLAIN))
-            (self._shared if shared else self._owned).extend(found)
+            new = ((k, v) for k, v in contents.items() if type(v) not in _PLAIN and id(v) not in self._seen)
+            (self._shared if shared else self._owned).extend((name.replace("{}", str(k)), v, depth) for k, v in new)
 
     def _hold(self, name: str, access: tuple[Any, Any], depth: int, shared: bool) -> None:
         self._follow(name, self._place(name, *access, shared), depth, shared)
@@ -142,8 +154,13 @@ class Snapshot:
             if type(held) is dict and id(held) not in self._seen:  # Their entries are written as attributes.
                 self._seen[id(held)] = held
                 self._hold(name + ".{}", _mapping(held), depth, shared)
+        for held in map(vars(value).get, _HOOKS):
+            if isinstance(held, dict) and not held:
+                self._seen[id(held)] = held
+                self._unhooked.append(held)
         self._hold(name + ".{}", _mapping(vars(value)), depth, shared)
-        self._follow("", dict(enumerate(type(value).__mro__)), depth, True)
+        if id(type(value)) not in self._seen:
+            self._follow("", dict(enumerate(type(value).__mro__)), depth, True)
 
     def _visit_function(self, function: types.FunctionType, depth: int) -> None:
         self._follow("", {0: vars(function).get("__wrapped__")}, depth, True)
@@ -174,10 +191,10 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 @functools.lru_cache(1)
-def _all_caches(imported: int) -> list[Any]:
+def _all_caches(imported: int) -> weakref.WeakSet[Any]:
     """Libraries' too. Finding them takes a pass over the heap, so that waits until more modules are `imported`."""
     found = (cache for cache in gc.get_referrers(_CACHED) if type(cache) is _CACHED)
-    return [cache for cache in found if not _is_sealed(vars(cache).get("__module__"))]
+    return weakref.WeakSet(cache for cache in found if not _is_sealed(vars(cache).get("__module__")))
 
 
 def _holds_fakes(value: Any, depth: int = 5) -> bool:
@@ -196,14 +213,17 @@ def _holds_fakes(value: Any, depth: int = 5) -> bool:
 
 
 def _mapping(held: Contents) -> tuple[Any, Any]:
-    def write(contents: Contents) -> None:
-        for key in differing(dict(held), contents):
-            if key in contents:
-                held[key] = contents[key]
-            else:
-                del held[key]
+    """Past a subclass's own methods, which may load its entries lazily or forbid changes."""
+    base: Any = OrderedDict if isinstance(held, OrderedDict) else dict
 
-    return lambda: dict(held), write
+    def read() -> Contents:
+        return dict(dict.items(held))
+
+    def write(contents: Contents) -> None:
+        for key in differing(read(), contents):
+            base.__setitem__(held, key, contents[key]) if key in contents else base.__delitem__(held, key)
+
+    return read, write
 
 
 def _sequence(held: Any) -> tuple[Any, Any]:

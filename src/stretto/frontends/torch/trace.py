@@ -19,9 +19,9 @@ from stretto.errors import StrettoError, short_path, summarize
 from stretto.frontends.torch.attributes import Attributes
 from stretto.frontends.torch.bounds import with_bounds
 from stretto.frontends.torch.encoders import padded_rows_zeroed
-from stretto.frontends.torch.importer import MODEL, Importer
+from stretto.frontends.torch.importer import Importer
 from stretto.frontends.torch.intercept import Interceptor
-from stretto.frontends.torch.lines import is_users
+from stretto.frontends.torch.lines import MODEL, is_users
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import PLAIN, Source

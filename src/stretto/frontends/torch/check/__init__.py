@@ -19,7 +19,6 @@ def checked(source: Source, captured: Capture) -> Source:
     pending = calls.in_a_row(source, captured, points)
     with isolated(source.device):
         if captured.changes_python and pending:
-            diagnosis.compare(sides, pending[:1] * 2 + pending[:2])
             diagnosis.compare(replace(sides, hurries=True), pending[:1] * 4)
         while pending:  # What earlier calls left behind may be why one fails, so it gets a fresh start.
             pending = pending[max(1, diagnosis.compare(sides, pending)) :]

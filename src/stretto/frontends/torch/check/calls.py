@@ -16,8 +16,8 @@ from stretto.graph.sizes import Point
 MAX_WORK = {"cpu": 3e10, "cuda": 3e12}
 """Multiply-adds in one call: about a tenth of a second on several cores, or on a GPU."""
 WORK_PER_ELEMENT = 100
-WHEN_STATEFUL = 30
-"""How much more work is allowed for a model that was seen to change something in Python."""
+WHEN_STATEFUL = 20
+"""How much more work is allowed, rather than no check, for a model that was seen to change something in Python."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def points(source: Source, captured: Capture) -> list[tuple[Point, Point]]:
     for symbol in source.symbols:
         wishes = (max(symbol.low, 2) + 1, max(symbol.low, 2) + 2, max(symbol.low, 2), symbol.low)
         near[symbol.name] = next((n for n in wishes if usual[symbol.name] != n <= symbol.high), symbol.low)
-    found, free = [], domain.where(True)
+    found, free = list[tuple[Point, Point]](), domain.where(True)
     for path in captured.paths:
         if (own := free & domain.where(path.condition)).any():
             found.append((domain.nearest(own, near), domain.nearest(own, dict.fromkeys(near, 1))))
@@ -64,16 +64,18 @@ def in_a_row(source: Source, captured: Capture, others: list[tuple[Point, Point]
     usual = _usual(source)
     distinct = {tuple(sorted(point.items())): point for point in (usual, *(p for pair in others for p in pair))}
     cheap = [point for point in distinct.values() if is_cheap(source, captured, point)]
+    if not cheap and captured.changes_python:
+        cheap = [near for near, _ in others[:1] if is_cheap(source, captured, near, WHEN_STATEFUL)]
     calls = [made_up(source, point, seed) for seed, point in enumerate(cheap, 1)]
     if source.example and usual in cheap:
         return [Call(usual, list(source.example), True), *calls]
     return [made_up(source, cheap[0], 0), *calls] if cheap else []
 
 
-def is_cheap(source: Source, captured: Capture, point: Point) -> bool:
+def is_cheap(source: Source, captured: Capture, point: Point, allowance: int = 1) -> bool:
     if (path := path_at(captured, point)) is None:
         return False
-    most = MAX_WORK.get(source.device.type, 0) * (WHEN_STATEFUL if captured.changes_python else 1)
+    most = MAX_WORK.get(source.device.type, 0) * allowance
     read = sum(_count(var, point) for var in path.graph.inputs if var) * WORK_PER_ELEMENT
     return read + sum(_work(node, point) for node in path.graph.walk()) <= most
 
@@ -88,7 +90,9 @@ def _work(node: Node, point: Point) -> float:
         return 0
     made, name = sum(_count(var, point) for var in node.outputs), node.op.__name__.partition(".")[0]
     work = made * WORK_PER_ELEMENT
-    if name.endswith(("mm", "linear", "matmul", "einsum", "attention")) or name.startswith("conv"):
+    if name.endswith(("mm", "linear", "matmul", "einsum", "attention")) or name.startswith(
+        ("conv", "lstm", "gru", "rnn")
+    ):
         largest = sorted(_count(var, point) for var in node.inputs)[-2:]
         work += math.sqrt(made * math.prod(largest))
     return work

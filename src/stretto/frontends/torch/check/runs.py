@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from stretto import compat
+from stretto.errors import StrettoError
 from stretto.frontends.torch.capture import Capture
 from stretto.frontends.torch.check.calls import Call, path_at
 from stretto.frontends.torch.check.outcomes import Outcome, outcome_of, random_tensors
-from stretto.frontends.torch.check.sandbox import Inconclusive, Sandbox
+from stretto.frontends.torch.check.sandbox import SEED, Inconclusive, Sandbox
 from stretto.frontends.torch.encoders import padded_rows_zeroed
 from stretto.frontends.torch.snapshot import Contents, Place, Snapshot, differing
 from stretto.frontends.torch.source import Source
@@ -43,6 +44,7 @@ def isolated(device: torch.device) -> Iterator[None]:
         ):
             scopes.callback(put, get())
             put(False)
+        torch.default_generator.manual_seed(SEED)
         if gpus:  # The build needs the memory.
             scopes.callback(torch.cuda.empty_cache)
         yield
@@ -79,6 +81,11 @@ class Sides:
         finally:
             sandbox.undo_writes()
             snapshot.restore()
+        if sandbox.seeded is not None and any(outcome.random for outcome in self.trace(calls[:1])):
+            raise StrettoError(
+                f"The model sets a seed before it draws random numbers ({sandbox.seeded}), and a trace forgets the "
+                "seed. Draw them once, into a buffer, or set the seed before each call."
+            )
         return outcomes
 
     def trace(

@@ -1,14 +1,18 @@
 """Lets ops run on real tensors without harm to the model, the process or the GPU."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from stretto import compat
+from stretto.frontends.torch.lines import users_line
 from stretto.graph.aten import COND, WHILE_LOOP, Node, Origin, full_arguments, leaves, map_leaves, run_op
 
 aten = torch.ops.aten
+SEED = 0x57E770
+"""That of the CPU's generator, while the model has not set its own."""
 _KNOWN = ("aten::", "prim::", "prims::", "profiler::", "quantized_decomposed::", "torchvision::nms")
 _UNSET = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 _INDICES = ("index", "indices", "target", "targets", "offsets", "repeats", "sorter", "lengths")
@@ -27,10 +31,12 @@ class Sandbox(compat.TorchDispatchMode):
 
     def __init__(self, max_ops: int, watch: Callable[[Any], None] | None = None) -> None:
         """`watch` sees each op's result."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.foreign: set[Any] = set()
         """The ops of the user's own that were called. They are stood in for, as they may do anything."""
         self.draws = 0
+        self.seeded: str | None = None
+        """The line that first drew random numbers from a seed of the model's own."""
         self._ops_left, self._watch = max_ops, watch
         self._made: set[int] = set()
         self._saved: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
@@ -56,6 +62,8 @@ class Sandbox(compat.TorchDispatchMode):
             return _stand_in(op, call.args, tensors)
         self._save_written(call)
         self.draws += call.random
+        if call.random and self.seeded is None and torch.initial_seed() != SEED:
+            self.seeded = users_line(sys._getframe())
         if any(x.is_cuda for x in tensors):
             _rehearse(call)
         result = op(*args, **(kwargs or {}))
