@@ -113,6 +113,14 @@ class Contender:
                     break
         return times, results, gpu_mebibytes()
 
+    def go_on(self, seconds):
+        """Further requests, for long enough that Stretto adds buckets for them."""
+        times, end, before = [], time.perf_counter() + seconds, len(self.call.report.buckets)
+        while time.perf_counter() < end:
+            times.append(timed(self.call, self.workload.request("later", len(times)))[1])
+        added = len(self.call.report.buckets) - before
+        return {"later": {"requests": len(times), "added": added, "slowest": sorted(times)[:-6:-1]}}
+
     def save(self, path):
         self.call.save(path)
         return {"file_mib": path.stat().st_size / 2**20}
@@ -208,6 +216,9 @@ def summarize(rows):
                 f"({row['slowest_request']}); {row['buckets']} buckets; {row['fallbacks']} fallbacks"
                 + (f"; file of {row['file_mib']:.0f} MiB" if "file_mib" in row else "")
             )
+            if later := row.get("later"):
+                slowest = ", ".join(f"{each:.1f}" for each in later["slowest"])
+                print(f"{start}: {later['requests']} more calls added {later['added']} buckets; slowest {slowest} ms")
         elif "mean" in ours:
             ratios = ", ".join(f"{field} {row[field] / ours[field]:.2f}x" for field in ("mean", "p50", "p99"))
             print(f"{start}, over Stretto: {ratios}", "" if row["right"] and ours["right"] else "(WRONG results)")
@@ -221,6 +232,7 @@ def read_options():
     parser.add_argument(
         "--patience", type=float, default=900, help="seconds for all compiles, or with --take-turns for each"
     )
+    parser.add_argument("--go-on", type=float, metavar="SECONDS", help="keep the first `loaded` serving for this long")
     parser.add_argument("--tiny", action="store_true", help="small models and few requests, to try without a GPU")
     parser.add_argument("--json", type=Path, help="also write the figures here, and every request's time")
     options = parser.parse_args()
@@ -274,6 +286,8 @@ def main():
             row |= measure(worker, expected[workload], workloads[workload].tolerance)
             if name == "stretto" and (workload, "loaded") in rows:
                 row |= worker.ask("save", path, seconds=SPARE_SECONDS) or {}
+            if name == "loaded" and workload == options.workloads[0] and options.go_on:
+                row |= worker.ask("go_on", options.go_on, seconds=options.go_on + SPARE_SECONDS) or {}
             worker.close()
             row["failure"] = worker.failure
             print(line(key, row), flush=True)

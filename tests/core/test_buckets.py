@@ -229,15 +229,27 @@ def test_a_file_without_layers_keeps_its_buckets():
     assert_same(fast(x), model(x), TF32)
 
 
+def convolutional():
+    blocks = [nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=64), nn.Conv2d(64, 512, 1)]
+    return nn.Sequential(nn.Unflatten(1, (4, 4, 4)), nn.Upsample(32), nn.Conv2d(4, 64, 1), *blocks, nn.AvgPool2d(30))
+
+
+def attending():
+    return nn.Sequential(nn.Linear(64, 64 * 64), nn.Unflatten(1, (64, 64)), Attention(), wide())
+
+
 @pytest.mark.gpu
-def test_calls_earn_a_bucket_where_they_fall(monkeypatch):
+@pytest.mark.parametrize(("make", "precision"), [(wide, None), (convolutional, "fp16"), (attending, "fp16")])
+def test_calls_earn_a_bucket_where_they_fall_while_the_application_synchronises(make, precision, monkeypatch):
+    monkeypatch.setattr(bucketing, "MAX_FIRST", 1)
     monkeypatch.setattr(refinement, "CALLS_A_ROUND", 10)
-    model = wide().to(DEVICE)
-    fast, x = stretto.compile(model, shapes=["n=1..512,64"]), torch.empty(23, 64, device=DEVICE)
-    for _ in range(2):
-        for _ in range(12):
-            assert_same(fast(x.normal_()), model(x), TF32)
+    model = make().to(DEVICE).eval().requires_grad_(False)
+    fast, x = stretto.compile(model, shapes=["n=1..512,64"], precision=precision), torch.empty(23, 64, device=DEVICE)
+    refiner, tolerance = runner_of(fast).refiner, 2e-2 if precision else TF32
+    while not refiner.added:
+        assert_same(fast(x.normal_()), model(x), tolerance)
+        while refiner.builder and refiner.builder.is_alive():
             torch.cuda.synchronize()
-        runner_of(fast).refiner.builder.join()
+        assert refiner.is_busy() or refiner.added or not refiner.builder
     assert "n=23" in [bucket.sizes for bucket in fast.report.buckets]
-    assert_same(fast(x[:5]), model(x[:5]), TF32)
+    assert_same([fast(x), fast(x[:5])], [model(x), model(x[:5])], tolerance)

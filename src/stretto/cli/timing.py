@@ -17,11 +17,12 @@ from stretto.cli.console import Output, table
 from stretto.compiled import CompiledModule, runner_of
 from stretto.errors import StrettoError
 from stretto.graph import sizes
-from stretto.graph.sizes import Point, evaluate_shape
+from stretto.graph.sizes import Point
 from stretto.program.ports import as_call
 from stretto.runtime.calls import copied
 from stretto.runtime.loading import EngineCall, Loader
-from stretto.targets.tensorrt.execution import ALIGNMENT, Context, LoadedPlan
+from stretto.runtime.staging import Route, Staged
+from stretto.runtime.workspace import Workspace
 from stretto.targets.tensorrt.profile import layer_times
 from stretto.targets.tensorrt.step import EngineStep
 from stretto.verification import samples
@@ -81,7 +82,7 @@ def bench_model(
 
 
 def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[str, float]]:
-    """For each engine that a call runs, the median milliseconds of each of its layers."""
+    """For each engine that a call runs, the median milliseconds of each layer of the bucket that takes the call."""
     program, device = runner_of(fast).program, runner_of(fast).device
     point = program.signature.bind(leaves)
     variant = next((v for v in program.variants if sizes.evaluate(v.condition, point)), None)
@@ -91,22 +92,13 @@ def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[st
 
     def start(step: EngineStep) -> EngineCall:
         def call(inputs: Sequence[torch.Tensor], at: Point, key: object) -> list[torch.Tensor]:
-            reads, writes = (
-                [torch.empty(evaluate_shape(t.shape, at), dtype=getattr(torch, t.dtype), device=device) for t in side]
-                for side in (step.graph.inputs, step.graph.outputs)
-            )
-            for buffer, tensor in zip(reads, inputs, strict=True):
-                buffer.copy_(tensor)
-            plan = LoadedPlan(step.plan, program.tensorrt)
-            context = Context(plan)
-            context.set_shapes([tuple(buffer.shape) for buffer in reads])
-            scratch = torch.empty(max(plan.scratch_bytes, ALIGNMENT), dtype=torch.uint8, device=device)
-            sources, targets = ([x.data_ptr() or scratch.data_ptr() for x in side] for side in (reads, writes))
-            buffers = sources, targets, (scratch.data_ptr(), scratch.numel())
-            times = layer_times(plan, context, buffers, torch.cuda.current_stream(device).cuda_stream, PROFILE_RUNS)
+            plan = runner_of(fast).tables[step].plan_for(at)
+            staged = Staged(plan, plan.context(), at, Workspace(device))
+            results = Route(staged, at)(inputs)
+            times = layer_times(staged.context, plan.loaded.library, staged.enqueue, PROFILE_RUNS)
             torch.cuda.synchronize(device)
             found[step] = {name: statistics.median(runs) for name, runs in times.items()}
-            return writes
+            return results
 
         return call
 

@@ -21,6 +21,7 @@ from stretto.runtime.trial import is_wrong
 from stretto.system import cores
 from stretto.targets.tensorrt import layers, library
 from stretto.targets.tensorrt.build import jobs, processes
+from stretto.targets.tensorrt.execution import LoadedPlan
 from stretto.targets.tensorrt.padding.weights import without_data
 from stretto.targets.tensorrt.step import Bucket, Ranges
 
@@ -87,7 +88,8 @@ class BucketMaker:
             return None
         key = f"kernels in place of {len(bucket.kernels)}; {zlib.crc32(bucket.kernels)}; {self._platform}"
         kernels = (site.store and site.store.get(key)) or bucket.kernels
-        plan = Plan.of_bucket(self._table.step, replace(bucket, kernels=kernels), site.tensorrt, site.weights)
+        loaded = LoadedPlan(zlib.decompress(bucket.plan), site.tensorrt, [kernels] if kernels else [])
+        plan = Plan.of_bucket(self._table.step, bucket.ranges, loaded, site.weights)
         if site.store and plan.loaded.refused_kernels:
             site.store.put(key, plan.loaded.kernel_bytes())
         return plan

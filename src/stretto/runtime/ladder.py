@@ -91,13 +91,13 @@ class Ladder:
         return bool(self._within(buckets, self.samples).any(0).all())
 
     def expected_calls(self) -> Calls:
-        """With no traffic to go by, a small call is taken to be more common than a large one."""
+        """With no traffic to go by, a small call is taken to be more common than a large one, and a size of 1 too."""
         points = self.samples.copy()
         for index, symbol in enumerate(self.symbols):
             if symbol.name in self._unpadded and len(np.unique(points[:, index])) > MAX_EXACT_VALUES:
                 points[:, index] = symbol.tuned
         points = self._valid(points)
-        return Calls(points, self._cost(self._columns(points)) ** -0.5)
+        return Calls(points, self._cost(self._columns(points)) ** -0.25 * np.where((points == 1).any(1), 4, 1))
 
     def calls(self, counted: Sequence[tuple[Point, int]]) -> Calls:
         points = np.array([[point[name] for name in self._names] for point, _ in counted])

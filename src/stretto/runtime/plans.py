@@ -1,6 +1,5 @@
 """Plans on the GPU: an engine for its whole range, or one of its buckets with the weights that buckets share."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from stretto.runtime.store import Store, load_plan
 from stretto.targets.tensorrt.execution import Context, LoadedPlan
 from stretto.targets.tensorrt.layers.graph import Graph
 from stretto.targets.tensorrt.padding.capacity import capacity, narrowed
-from stretto.targets.tensorrt.step import Bucket, EngineStep, Ranges, SharedWeight
+from stretto.targets.tensorrt.step import EngineStep, Ranges, SharedWeight
 
 
 class DeviceWeights:
@@ -55,10 +54,9 @@ class Plan:
         return cls(step.graph, loaded, [context])
 
     @classmethod
-    def of_bucket(cls, step: EngineStep, bucket: Bucket, tensorrt: str, held: DeviceWeights) -> "Plan":
+    def of_bucket(cls, step: EngineStep, ranges: Ranges, loaded: LoadedPlan, held: DeviceWeights) -> "Plan":
         assert step.padding
-        loaded = LoadedPlan(zlib.decompress(bucket.plan), tensorrt, [bucket.kernels] if bucket.kernels else [])
-        plan = cls(step.graph, loaded, [], bucket.ranges, step.padding.sizes, [held[w] for w in step.padding.weights])
+        plan = cls(step.graph, loaded, [], ranges, step.padding.sizes, [held[w] for w in step.padding.weights])
         plan.spare.append(plan.context())
         return plan
 

@@ -2,8 +2,9 @@
 
 import threading
 import warnings
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,10 +14,12 @@ from stretto.graph.sizes import Point
 from stretto.program.report import describe
 from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_left
 from stretto.runtime.ladder import SAMPLES
+from stretto.runtime.plans import Plan
 from stretto.runtime.table import BucketTable
 from stretto.runtime.trial import is_wrong
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.execution import LoadedPlan
 from stretto.targets.tensorrt.step import Bucket, Ranges
 
 CALLS_A_ROUND = 2000
@@ -39,7 +42,8 @@ class Refiner:
         self._weights: Counter[BucketTable] = Counter()
         self._tried: set[tuple[BucketTable, Ranges]] = set()
         self.builder: threading.Thread | None = None
-        self.ready: list[tuple[BucketTable, BucketMaker, Bucket]] = []
+        self.for_caller: Callable[[], None] | None = None
+        """The next step towards a new bucket, if it must run on a thread that is calling the model."""
         self.added = 0
 
     def count(self, table: BucketTable, key: object, point: Point, served: bool = True) -> None:
@@ -50,12 +54,11 @@ class Refiner:
             self._points[table, key] = point
             self._calls[table][key] += 1
             self._weights[table] += 1 if served else UNSERVED_WEIGHT
-            if (
-                self._weights[table] >= CALLS_A_ROUND
-                and not self.ready
-                and not (self.builder and self.builder.is_alive())
-            ):
+            if self._weights[table] >= CALLS_A_ROUND and not self.is_busy():
                 self._start(table)
+
+    def is_busy(self) -> bool:
+        return bool(self.builder and self.builder.is_alive()) or self.for_caller is not None
 
     def _start(self, table: BucketTable) -> None:
         calls = [(self._points[table, key], count) for key, count in self._calls.pop(table).most_common(SAMPLES)]
@@ -78,29 +81,48 @@ class Refiner:
             if isinstance(bucket, Bucket) and not maker.is_ready(bucket):
                 (bucket,) = processes.each([maker.job(bucket, compiles_kernels=True)], site.tensorrt, 1, site.gpu or 0)
             if isinstance(bucket, Bucket):
-                self.ready.append((table, maker, bucket))
+                self.for_caller = partial(self._open, table, maker, bucket, zlib.decompress(bucket.plan))
             else:
                 _give_up(ranges, bucket)
 
-    def adopt(self) -> None:
-        """Load the bucket that is ready, on a thread that is calling the model.
+    def take_step(self) -> None:
+        """Do what may record a CUDA graph (`LOADING_CAPTURES`), in steps that each keep a call waiting only briefly.
 
-        TensorRT records a CUDA graph as it loads a plan (`LOADING_CAPTURES`). In the background, that would make
-        the application's own `torch.cuda.synchronize()` fail.
+        In the background, it would make the application's own `torch.cuda.synchronize()` fail.
         """
         with self._lock:
-            ready, self.ready = self.ready, []
-        for table, maker, bucket in ready:
-            point, device = table.ladder.inside(bucket.ranges), table.site.device
-            try:
-                plan, serving = maker.load(bucket), partial(table.plan_for, point)
-                if plan and not maker.is_ready(bucket) and is_wrong(plan, point, device, serving, evaluates=False):
+            step, self.for_caller = self.for_caller, None
+            if step:
+                step()
+
+    def _open(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, plan: bytes) -> None:
+        try:
+            self.for_caller = partial(self._add_kernels, table, maker, bucket, LoadedPlan(plan, table.site.tensorrt))
+        except StrettoError as error:
+            _give_up(bucket.ranges, error)
+
+    def _add_kernels(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
+        loaded.add_kernels([bucket.kernels])
+        if loaded.refused_kernels:  # Compiling them again records too.
+            self._adopt(table, maker, bucket, loaded)
+        else:  # Python waits for this thread when it exits, since TensorRT would crash.
+            self.builder = threading.Thread(target=self._adopt, args=(table, maker, bucket, loaded), daemon=False)
+            self.builder.start()
+
+    def _adopt(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
+        point, device = table.ladder.inside(bucket.ranges), table.site.device
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream(device)):
+                plan = Plan.of_bucket(table.step, bucket.ranges, loaded, table.site.weights)
+                serving = partial(table.plan_for, point)
+                if not maker.is_ready(bucket) and is_wrong(plan, point, device, serving, evaluates=False):
                     raise StrettoError("it was wrong when it was tried")
-            except (StrettoError, torch.OutOfMemoryError) as error:
-                _give_up(bucket.ranges, error)
-            else:
-                table.add(maker.passed(bucket, plan), plan)
-                self.added += 1
+                stream.synchronize()
+        except (StrettoError, torch.OutOfMemoryError) as error:
+            _give_up(bucket.ranges, error)
+        else:
+            table.add(maker.passed(bucket, plan), plan)
+            self.added += 1
 
 
 def _give_up(ranges: Ranges, error: Exception) -> None:

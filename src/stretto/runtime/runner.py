@@ -145,9 +145,9 @@ class Runner:
         copy = self._latest = self._by_stream.get(stream) or self._copy_for(stream)
         workspace, refiner = copy.workspace, self.refiner
         assert workspace
-        if refiner and refiner.ready:
+        if refiner and refiner.for_caller:
             with torch.inference_mode(False), self._on_device():
-                refiner.adopt()
+                refiner.take_step()
         if not self.cuda_graphs or (addresses := fingerprint(args, kwargs)) is None:
             return self._run(copy, args, kwargs, None)
         key = addresses, refiner and refiner.added

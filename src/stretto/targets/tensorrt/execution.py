@@ -9,7 +9,8 @@ from stretto.targets.tensorrt.build.network import input_name, output_name
 from stretto.targets.tensorrt.library import Library, load
 from stretto.weights import Blob
 
-ALIGNMENT = 256
+ALIGNMENT = 512
+"""What TensorRT asks of scratch memory. Tensors need half of it."""
 
 
 @cache
@@ -40,9 +41,13 @@ class LoadedPlan:
             raise _refusal(self.library, "load the engine")
         self.scratch_bytes = int(self.engine.device_memory_size_v2)
         self.kernels = self.library.new_kernel_cache(self.engine)
-        taken = [self.kernels.deserialize(known) for known in kernels if self.kernels is not None]
-        self.refused_kernels = False in taken
+        self.refused_kernels = False
         """As after a change of driver. What is compiled in their place should be kept instead."""
+        self.add_kernels(kernels)
+
+    def add_kernels(self, kernels: Sequence[Blob]) -> None:
+        taken = [self.kernels.deserialize(known) for known in kernels if self.kernels is not None]
+        self.refused_kernels |= False in taken
         self.library.errors.take()  # Kernels that do not fit are only compiled again.
 
     def kernel_bytes(self) -> bytes:

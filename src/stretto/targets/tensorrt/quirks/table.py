@@ -119,6 +119,7 @@ QUIRKS = {
         "Each change of shape takes host memory until the context is freed, and each context loses some for good.",
     ),
     "LOADING_CAPTURES": Quirk(
-        ("1.4",), "Loading a plan records a CUDA graph, which makes another thread's device-wide synchronise fail."
+        ("1.4",),
+        "Loading compiled kernels records a CUDA graph, so another thread's device-wide synchronise fails.",
     ),
 }
