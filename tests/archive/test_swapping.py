@@ -12,6 +12,7 @@ from torch import nn
 
 import stretto
 from stretto import StrettoError
+from stretto.compiled import runner_of
 from tests.archive.editing import edited
 from tests.archive.models import Everything, call, flat
 from tests.harness import DEVICE, TF32, assert_same
@@ -146,7 +147,7 @@ def test_listed_sizes_and_options_survive_saving_and_swapping():
     stretto.compile(Tied(), IDS, **options).save(file := io.BytesIO())
     fast = stretto.load(file)
     fast.swap_weights(tuned := Tied())
-    assert len(fast.report.engines) == 2 and not fast._cuda_graphs
+    assert len(fast.report.engines) == 2 and not runner_of(fast).cuda_graphs
     assert_like(fast, tuned)
 
 

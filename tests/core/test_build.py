@@ -90,7 +90,9 @@ def test_a_crash_is_an_error_and_the_next_build_works():
     assert processes.build(chain(SINE), MODULE)
 
 
-def test_ctrl_c_kills_the_build():
+def test_ctrl_c_kills_the_build(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     graph = long_build()
     process = once_building(lambda pid: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

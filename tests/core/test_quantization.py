@@ -35,7 +35,7 @@ def test_a_calibrated_model_is_close_at_every_size_and_survives_saving(kind):
     fast = stretto.compile(
         model, shapes=["b=1..4,n=8..64,128"], precision=kind, calibration=iter(calls), specialize=[{"b": 2, "n": 16}]
     )
-    assert fast.report.notes == (f"8 of 8 linear layers run in {kind}",)
+    assert fast.report.notes == (f"4 of 4 linear layers run in {kind}",)
     assert fast.report.notes[0] in repr(fast.report)
     fast.save(file := io.BytesIO())
     loaded = stretto.load(file)

@@ -9,8 +9,9 @@ from torch import nn
 
 import stretto
 from stretto.compiled import runner_of
-from stretto.targets.tensorrt import layers, reference
+from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.build.rows import by_rows
+from stretto.targets.tensorrt.reference import core
 from tests.harness import TF32, check, sample
 
 
@@ -222,8 +223,6 @@ def test_a_folded_bias_that_cancels_the_sum_is_not_rounded(precision):
         x.half() if precision is None else x.half().float(),
     )
     (engine,) = runner_of(stretto.compile(model, x, precision=precision)).program.variants[0].engines()
-    kernel, bias = (
-        reference.layers.constant(layer.op, {}).double() for layer in engine.graph.layers if not layer.inputs
-    )
+    kernel, bias = (core.constant(layer.op, {}).double() for layer in engine.graph.layers if not layer.inputs)
     exact = model.double()(x.double()).detach()
     assert (F.conv2d(x.double(), kernel, bias) - exact).abs().mean() < 1.5e-3  # A rounded bias alone is 5e-3 off.

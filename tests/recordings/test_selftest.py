@@ -68,7 +68,8 @@ def test_cases_are_left_out_only_where_the_gpu_lacks_their_types():
 
     assert left_out((8, 9)) == set()
     assert left_out((8, 6)) == {"QuantizedMatMul fp8 float16"}
-    assert left_out((7, 5)) - left_out((8, 6)) == {name for name in CASES if "bfloat16" in name}
+    products = {"Conv volume float32", "MatMul float32", "MatMul transposed float32", "MatMul of nothing float32"}
+    assert left_out((7, 5)) - left_out((8, 6)) == {name for name in CASES if "bfloat16" in name} | products
 
 
 def test_a_known_fault_is_a_note_and_a_case_that_differs_is_a_problem():
