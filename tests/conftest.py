@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from stretto.runtime import bucketing
+
 
 def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
@@ -18,3 +20,9 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _short_ladders(monkeypatch):
+    """On a GPU every dynamic model gets buckets, and a few show as much as two dozen."""
+    monkeypatch.setattr(bucketing, "MAX_FIRST", 3)

@@ -147,11 +147,11 @@ def test_ops_left_to_pytorch_see_true_sizes():
 def test_the_ladder_is_as_fine_as_the_work_deserves():
     def ladder(model, most):
         chooser = table_of(stretto.compile(model, shapes=[f"n=1..{most},64"], buckets=False)).ladder
-        return chooser.choose(chooser.expected_calls(), [], bucketing.MAX_FIRST, bucketing.MIN_GAIN, math.inf)
+        return chooser.choose(chooser.expected_calls(), [], 24, bucketing.MIN_GAIN, math.inf)
 
     assert ladder(nn.Tanh().eval(), 64) == [(("n", 1, 64),)]
     fine = ladder(wide(), 50_000)
-    assert 4 < len(fine) <= bucketing.MAX_FIRST
+    assert 4 < len(fine) <= 24
     assert all(any(contains(ranges, {"n": n}) for ranges in fine) for n in (1, 777, 50_000))
 
 
@@ -188,6 +188,7 @@ def test_the_torch_compile_back_end_pads_too(buckets, monkeypatch):
 
 @pytest.mark.oldest
 def test_buckets_share_the_weights_and_are_saved_and_cached(monkeypatch):
+    monkeypatch.setattr(bucketing, "MAX_FIRST", 8)
     model = nn.Sequential(nn.Linear(64, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 64)).eval().requires_grad_(False)
     options = {"shapes": ["n=1..256,64"], "buckets": True, "specialize": [{"n": 1}, {"n": 8}]}
     fast = stretto.compile(model, **options)
