@@ -92,7 +92,12 @@ def test_writes_through_views_that_no_schema_declares():
         g[0] = 7
         return a, b, c, d, e, transposed
 
+    def through_dropout(x):
+        y = x + 1
+        return F.dropout(y, 0.5, training=False).relu_() + y
+
     check(f, sample(3, 3))
+    check(through_dropout, sample(9))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

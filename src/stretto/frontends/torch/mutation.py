@@ -18,6 +18,7 @@ from stretto.frontends.torch.strides import STRIDED
 from stretto.graph.aten import full_arguments, leaves
 
 aten = torch.ops.aten
+_DROPOUTS = [getattr(aten, f"{kind}dropout").default for kind in ("", "feature_", "alpha_", "feature_alpha_")]
 
 
 def pure_twin(op: Any, views: bool = False) -> Any:
@@ -60,6 +61,14 @@ def _writes(node: Node) -> bool:
     return named.get("running_mean") is not None and bool(named.get("training") or named.get("use_input_stats"))
 
 
+def _passed_through(node: Node) -> Node | None:
+    """The operand of a dropout that is off. It is the result too, though PyTorch 2.11 traces a copy."""
+    if node.target not in _DROPOUTS:
+        return None
+    x, rate, training = full_arguments(node.target, node.args, dict(node.kwargs))
+    return x if not (rate and training) else None
+
+
 def _only_local_writes(module: GraphModule) -> bool:
     order = {node: index for index, node in enumerate(module.graph.nodes)}
     if any(node.target in STRIDED for node in order):  # These reach memory that their operand does not cover.
@@ -78,6 +87,8 @@ def _only_local_writes(module: GraphModule) -> bool:
                 readers = (user for user in alias.users if user.target is not aten.sym_size.int)
                 if alias.op != "call_function" or any(order[user] > order[node] for user in readers):
                     return False
+        if (same := _passed_through(node)) is not None:
+            sharing.update({ours: sharing[theirs] for ours in _storages(node) for theirs in _storages(same)})
         for storage in _storages(node):
             sharing[storage].append(node)
     return True
@@ -89,6 +100,7 @@ def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
     if all(map(_only_local_writes, modules)):
         return program
     for module in modules:
+        _keep_aliases(module)
         _keep_casts(module)
     opened = {op for module in modules for op in _hidden_views(module)}
     if any(node.target is aten.instance_norm.default and _writes(node) for m in modules for node in m.graph.nodes):
@@ -115,9 +127,20 @@ def _refuse_written_constants(program: ExportedProgram) -> None:
                 )
 
 
+def _written(module: GraphModule) -> set[int]:
+    return {storage for node in module.graph.nodes if _writes(node) for storage in _storages(node)}
+
+
+def _keep_aliases(module: GraphModule) -> None:
+    written = _written(module)
+    for node in module.graph.nodes:
+        if (same := _passed_through(node)) is not None and written & (_storages(node) | _storages(same)):
+            node.target, node.args, node.kwargs = aten.alias.default, (same,), {}
+
+
 def _hidden_views(module: GraphModule) -> set[Any]:
     """Ops, such as `einsum`, that gave a view of written memory though their schema does not say that they may."""
-    written = {storage for node in module.graph.nodes if _writes(node) for storage in _storages(node)}
+    written = _written(module)
     return {
         node.target
         for node in module.graph.nodes
@@ -129,7 +152,7 @@ def _hidden_views(module: GraphModule) -> set[Any]:
 
 def _keep_casts(module: GraphModule) -> None:
     """Functionalising drops a cast that changes nothing, but under fp16 `x.float()` matters."""
-    written = {storage for node in module.graph.nodes if _writes(node) for storage in _storages(node)}
+    written = _written(module)
     for node in module.graph.find_nodes(op="call_function", target=aten.to.dtype):
         if node.args[1] == torch.float32 and written.isdisjoint(_storages(node)):
             node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": torch.float32}
