@@ -216,6 +216,10 @@ def draws(self, x):
     return x + torch.randn_like(x), (x + torch.rand_like(x) > 0.5).nonzero(), F.dropout(x)
 
 
+def draws_in_one_branch(self, x):
+    return torch.cond(x[0, 0] == 7, lambda x: torch.rand_like(x), lambda x: x * 2, (x,)), x.shape[0] / 1, x.sum().item()
+
+
 def unset_and_not_finite(self, x):
     y = torch.empty(x.shape[0], 64)
     y[:, 0] = x[:, 0]
@@ -250,6 +254,10 @@ def test_a_correct_model_passes(function):
     model = Model(function, calls=0, h=None, past=[])
     trace_and_check(model, sample(6, 16), shapes=None if function is may_never_end else ["2..100000,16"])
     assert (model.calls, model.h, model.past) == (0, None, [])
+
+
+def test_random_numbers_need_not_be_drawn_at_every_call():
+    trace_and_check(Model(draws_in_one_branch), torch.full((2, 2), 7.0))
 
 
 def test_made_up_integers_need_not_suit_a_shortcut():

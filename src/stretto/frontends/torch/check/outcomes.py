@@ -23,6 +23,7 @@ class Outcome:
     """The result's and the arguments', by name: a `Sampled`, a plain value, or `...` where nothing can be said."""
     foreign: frozenset[Any]
     random: bool
+    """Whether the call drew random numbers."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,16 @@ class Sampled:
 
 
 def outcome_of(
-    result: Any, arguments: dict[str, Any], foreign: Collection[Any], random: bool, unknown: Sequence[Any] = ()
+    result: Any, arguments: dict[str, Any], foreign: Collection[Any], random: bool, only: Sequence[Any] | None = None
 ) -> Outcome:
+    """If `only` is given, nothing is said about the other leaves."""
+
     def kept(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return ... if any(leaf is x for x in unknown) else Sampled.of(leaf)
-        if random or not isinstance(leaf, PLAIN) or isinstance(leaf, torch.device):
+        if only is not None and not any(leaf is x for x in only):
             return ...
-        return Sampled.of(torch.tensor(leaf, dtype=torch.float64, device="cpu")) if type(leaf) is float else leaf
+        if isinstance(leaf, torch.Tensor):
+            return Sampled.of(leaf)
+        return leaf if isinstance(leaf, PLAIN) and not isinstance(leaf, torch.device) else ...
 
     leaves: list[Any] = []
     named = {"result": result} | {f"argument {name}": value for name, value in arguments.items()}
@@ -78,6 +81,8 @@ def distance(actual: Any, expected: Any) -> float:
     """
     if actual is ... or expected is ...:
         return 0.0
+    if {type(actual), type(expected)} in ({float}, {float, int}):
+        actual, expected = (Sampled.of(torch.tensor(x, dtype=torch.float64, device="cpu")) for x in (actual, expected))
     if not (isinstance(actual, Sampled) and isinstance(expected, Sampled)):
         same = type(actual) is not Sampled is not type(expected) and actual == expected
         return 0.0 if same else math.inf

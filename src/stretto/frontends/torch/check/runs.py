@@ -19,7 +19,7 @@ from stretto.frontends.torch.snapshot import Contents, Place, Snapshot, differin
 from stretto.frontends.torch.source import Source
 from stretto.frontends.torch.trace import EXPORTING, quietly, without_autocast
 from stretto.graph import sizes
-from stretto.graph.aten import Node, data_dependent_symbols
+from stretto.graph.aten import Node, Var, data_dependent_symbols
 from stretto.graph.interpreter import Interpreter
 from stretto.program.objects import with_effects
 
@@ -94,11 +94,13 @@ class Sides:
         """`before` is the interpreter's."""
         device, sandbox, outcomes = self.source.device, self._sandbox(calls), list[Outcome]()
         graphs = [path.graph for path in self.captured.paths]
+        random = random_tensors(graphs)
         with suppress(Exception, Inconclusive), without_autocast():
             state = {var.name: x.to(device, copy=True) for graph in graphs for var, x in graph.state.items()}
             for call in calls:
                 path, leaves = path_at(self.captured, call.point), self._copied(call)
                 assert path
+                draws = sandbox.draws
                 graph, held = path.graph, {var: state[var.name] for var in path.graph.state}
                 with sandbox:
                     run = Interpreter(device, before=before).run(graph, leaves, call.point, held)
@@ -110,11 +112,17 @@ class Sides:
                 written = {target: run.resolve(value) for target, value in graph.writes.items()}
                 state |= {var.name: written[var] for var in held if var in written}
                 arguments = self.source.arguments(list(map(written.get, graph.inputs, leaves)))
-                result = path.tree.build(map(run.resolve, graph.outputs))
+                outputs = list(map(run.resolve, graph.outputs))
+                result = path.tree.build(iter(outputs))
                 result = with_effects(result, arguments) if path.tree.kind == "effects" else result
-                random = random_tensors(graphs)
-                unknown = [run.values[var] for var in random if var in run.values]
-                outcomes.append(outcome_of(result, arguments, sandbox.foreign, bool(random), unknown))
+                sure = [
+                    x
+                    for leaf, x in zip(graph.outputs, outputs, strict=True)
+                    if isinstance(leaf, Var) and leaf not in random
+                ]
+                outcomes.append(
+                    outcome_of(result, arguments, sandbox.foreign, sandbox.draws > draws, sure if random else None)
+                )
         return outcomes
 
     def _sandbox(self, calls: Sequence[Call]) -> Sandbox:
