@@ -21,7 +21,8 @@ FEATURES = 64
 SHAPES = ["batch=1..8,length=1..128,64"]
 LISTED = [{"batch": 1, "length": 16}, {"batch": 8, "length": 128}]
 CALLS = [(1, 16), (1, 1), (3, 7), (2, 50), (5, 100), (8, 128)]
-TOLERANCE = 1e-2
+ERROR_RATIO = 1.5
+"""A call's error over that of an engine of fixed shape. Both add up thousands of terms in fp16."""
 
 
 def compile_model(folder: Path, megabytes: int) -> dict:
@@ -39,10 +40,13 @@ def compile_model(folder: Path, megabytes: int) -> dict:
         for layer in hidden[::2]:  # So that the input still shows in the result.
             nn.init.kaiming_normal_(layer.weight)
         inputs = [torch.randn(*sizes, FEATURES).half() for sizes in (CALLS if gpu else CALLS[:3])]
-        torch.save([(x.cpu(), model(x.float()).cpu()) for x in inputs], folder / "calls.pt")
+        torch.save(calls := [(x.cpu(), model(x.float()).cpu()) for x in inputs], folder / "calls.pt")
     fast = stretto.compile(model.half(), inputs[2], shapes=SHAPES, specialize=LISTED, cache=folder / "cache")
     fast.save(path := folder / "model.stretto")
-    return {"weights": sum(p.nbytes for p in model.parameters()) / 2**20, "file": path.stat().st_size / 2**20}
+    x, expected = calls[-1]
+    fixed = float((stretto.compile(model, inputs[-1], cache=False)(x).float() - expected).norm() / expected.norm())
+    weights = sum(p.nbytes for p in model.parameters())
+    return {"weights": weights / 2**20, "file": path.stat().st_size / 2**20, "fixed_error": fixed}
 
 
 def load_model(folder: Path, megabytes: int) -> dict:
@@ -66,6 +70,8 @@ def load_model(folder: Path, megabytes: int) -> dict:
     figures["errors"] += [error(*call) for call in calls * 3]
     after = memory(gpu)
     figures |= {"resident": after["host"] - before["host"], "buckets": len(fast.report.buckets)}
+    if gpu:
+        figures["tensors"] = after["tensors"] - before["tensors"]
     if gpu and math.isnan(after["device"]):  # A container may hide which process is which.
         figures["whole_device"] = (free - torch.cuda.mem_get_info()[0]) / 2**20
     elif gpu:
@@ -82,6 +88,7 @@ ROWS = {
     "first_call": "The same, with a first call",
     "resident": "Host memory after all calls",
     "device": "GPU memory after all calls",
+    "tensors": "Of that, weights and scratch memory",
     "whole_device": "GPU memory after all calls, of any process",
 }
 
@@ -108,10 +115,11 @@ def main() -> None:
     for key, label in ROWS.items():
         if key in figures:
             print(f"{label:44}{figures[key]:8.0f}{figures[key] / figures['weights']:11.2f}")
-    print(f"{figures['buckets']} buckets; largest error {max(figures['errors']):.1e}; {figures['platform']}")
+    print(f"Largest error {max(figures['errors']):.1e}, against {figures['fixed_error']:.1e} at a fixed shape")
+    print(f"{figures['buckets']} buckets; {figures['platform']}")
     if options.json:
         options.json.write_text(json.dumps(figures, indent=2))
-    sys.exit(not all(error < TOLERANCE for error in figures["errors"]))
+    sys.exit(not all(error < ERROR_RATIO * figures["fixed_error"] for error in figures["errors"]))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import transformers
 from torch.utils import _pytree as pytree
 
 import stretto
+from stretto.runtime import bucketing
 from tests.spoiling import left_out, spoiled_padding
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -248,6 +249,7 @@ ZOO = {
 
 def measure(name, pretrained):
     test, make = ZOO[name]
+    bucketing.MAX_FIRST = 3  # A short ladder builds sooner, and leaves more padding to go wrong.
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     transformers.logging.disable_progress_bar()

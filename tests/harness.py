@@ -78,5 +78,5 @@ def check(model, *calls, kwargs=None, float32=None, **options):
             with spoiled_padding(compiled) if GPU or compiled is not fast else contextlib.nullcontext():
                 assert_same(compiled(*ours[0], **ours[1]), expected, float32)
             assert_same(ours, theirs, float32)
-    assert not left_out(fast)
+    assert not left_out(fast), left_out(fast)
     return fast

@@ -3,7 +3,6 @@
 import io
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -171,16 +170,19 @@ def load(
     allowed = tuple(str(op).strip().replace("::", ".") for op in (allow_ops if several else [allow_ops]))
     store, gpu = open_cache(cache), _gpu(device)
     saved = saved_file.read(file, allowed)
-    run = partial(
-        CompiledModule,
-        recipe=saved.trace,
-        allow_ops=allowed,
-        notes=saved.notes,
-        device=gpu,
-        cuda_graphs=saved.cuda_graphs if cuda_graphs is None else cuda_graphs,
-        adapt=saved.portable and (saved.specialize if specialize is None else specialize),
-        store=store,
-    )
+
+    def run(program: Program) -> CompiledModule:
+        return CompiledModule(
+            program,
+            recipe=saved.trace,
+            allow_ops=allowed,
+            notes=saved.notes,
+            device=gpu,
+            cuda_graphs=saved.cuda_graphs if cuda_graphs is None else cuda_graphs,
+            adapt=saved.portable and (saved.specialize if specialize is None else specialize),
+            store=store,
+        )
+
     with torch.cuda.device(gpu or -1):  # Engines are built for the current GPU; -1 leaves that as it is.
         try:
             return start(saved, store, run)

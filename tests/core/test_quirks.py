@@ -1,18 +1,25 @@
 """The table of TensorRT's faults, held to the code that cites it and to the installed TensorRT."""
 
+import math
 import re
 from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 import stretto
+from stretto.compiled import runner_of
 from stretto.errors import BuildError
-from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt import layers, library, reference
 from stretto.targets.tensorrt.build import jobs, processes
 from stretto.targets.tensorrt.build.network import Network
+from stretto.targets.tensorrt.layers.dtypes import DType
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels
+from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
 from stretto.targets.tensorrt.quirks.table import QUIRKS
+from tests.harness import check
 
 ROOT = Path(stretto.__file__).parent
 SOURCES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.rglob("*.py")}
@@ -79,3 +86,23 @@ def test_a_workaround_in_the_network_applies_to_its_example_and_can_be_left_out(
         return all(step == 1 for layer in slices for step in layer.stride)
 
     assert written(workarounds=True) and not written(workarounds=False)
+
+
+@pytest.mark.oldest
+def test_a_quotient_that_decides_an_integer_is_not_a_product():
+    def model(x):
+        return torch.div(x, 41, rounding_mode="trunc") + 1
+
+    (engine,) = runner_of(check(model, torch.arange(100.0) * 41)).program.variants[0].engines()
+    assert re.search(rb"name=__myl_\w*Div", engine.plan)
+
+
+def test_operands_are_rounded_to_tf32_as_the_hardware_should():
+    x = torch.cat([torch.randn(4000) * 10.0 ** torch.randint(-20, 20, (4000,)), torch.tensor([0, math.inf, -math.inf])])
+    inputs = Tensor(DType.FLOAT32, (1, 1, 1, len(x))), Tensor(DType.FLOAT32, (1, 1, 1, 1))
+    layer = Layer.of(layers.Conv((1, 1), (0, 0), (0, 0), (1, 1), 1), inputs, "")
+    graph = with_rounded_operands(Graph(inputs, (layer,), layer.outputs))
+    rounded = reference.evaluate(graph, [x.view(1, 1, 1, -1), torch.ones(1, 1, 1, 1)], {})[0].flatten()
+    assert not (rounded.view(torch.int32) % 2**13).any() and torch.equal(rounded[4000:], x[4000:])
+    errors = rounded[:4000] / x[:4000] - 1
+    assert errors.abs().max() <= 2**-11 and errors.mean().abs() < 2e-5

@@ -18,6 +18,7 @@ from stretto.targets.tensorrt.library import Library, capability
 from stretto.targets.tensorrt.padding import NoRule, padded
 from stretto.targets.tensorrt.padding.weights import with_weights_as_inputs
 from stretto.targets.tensorrt.quirks.fences import fenced
+from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
 from stretto.targets.tensorrt.step import Bucket, SharedWeight
 
 
@@ -105,11 +106,10 @@ def build_bucket(
     with ThreadPoolExecutor() as threads:
         opened = threads.submit(_open_gpu) if on_gpu else None
         try:
-            plan = (
-                zlib.decompress(bucket.plan)
-                if bucket.plan
-                else _plan(bench, padded(graph, bucket.ranges, true), shared)
-            )
+            if bucket.plan:
+                plan = zlib.decompress(bucket.plan)
+            else:
+                plan = _plan(bench, with_rounded_operands(padded(graph, bucket.ranges, true)), shared)
         except (NoRule, Unsupported, MalformedLayer, ZeroDivisionError) as error:
             raise BuildError(f"its layers do not fit together at these sizes ({error})") from error
     if opened:

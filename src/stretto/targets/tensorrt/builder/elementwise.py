@@ -38,6 +38,13 @@ def where(condition: Value, yes: Operand, no: Operand) -> Value:
     return emit(layers.Select(), condition, yes, no)
 
 
+def exact_divide(a: Operand, b: Operand) -> Value:
+    """Correctly rounded, for a result that decides an integer. TensorRT sees no constant (`RECIPROCAL_DIVISION`)."""
+    a, b = promote(a, b)
+    hidden = a.dtype.is_floating_point and a.data is None and b.data is not None
+    return binary("div", a, where(binary("equal", a, a), b, a) if hidden else b)
+
+
 def _extreme(function: str, a: Operand, b: Operand) -> Value:
     a, b = promote(a, b)
     result = binary(function, a, b)

@@ -101,4 +101,4 @@ def floor_divide(x: Operand, other: Operand) -> Value:
 def div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(x, other)
-    return trunc(binary("div", x, other)) if rounding_mode else true_divide(x, other)
+    return trunc(elementwise.exact_divide(x, other)) if rounding_mode else true_divide(x, other)

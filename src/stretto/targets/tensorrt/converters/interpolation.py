@@ -11,7 +11,7 @@ from stretto.graph import sizes
 from stretto.graph.aten import Var
 from stretto.graph.sizes import Size
 from stretto.targets.tensorrt.builder import windows
-from stretto.targets.tensorrt.builder.elementwise import maximum, reduce, unary, where
+from stretto.targets.tensorrt.builder.elementwise import exact_divide, maximum, reduce, unary, where
 from stretto.targets.tensorrt.builder.layout import iota
 from stretto.targets.tensorrt.builder.value import Value, as_value, emit, equal
 from stretto.targets.tensorrt.converters.registry import aten, converts
@@ -45,7 +45,7 @@ _SMOOTHING: dict[str, tuple[int, Callable[[Value], Value]]] = {
 
 
 def _ratio(top: Size, bottom: Size) -> Value:
-    return as_value(top, torch.float32) / as_value(bottom, torch.float32)
+    return exact_divide(as_value(top, torch.float32), as_value(bottom, torch.float32))
 
 
 def _spacing(size: Size, wanted: Size, factor: float | None, mode: str, align_corners: bool) -> Value:

@@ -12,7 +12,7 @@ from stretto.graph.aten import Var
 from stretto.graph.sizes import Shape, Size
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.builder import grouping, layout, windows
-from stretto.targets.tensorrt.builder.elementwise import maximum, reduce, where
+from stretto.targets.tensorrt.builder.elementwise import exact_divide, maximum, reduce, where
 from stretto.targets.tensorrt.builder.layout import along, expand, full, iota, narrow, pad, scatter_elements
 from stretto.targets.tensorrt.builder.value import Operand, Value, as_value, binary, emit, equal
 from stretto.targets.tensorrt.converters.indexing import Selection, from_front
@@ -208,5 +208,5 @@ def histc(x: Value, bins: int, lowest: float, highest: float) -> Value:
     if lowest == highest:
         low, high = reduce("min", x, 0), reduce("max", x, 0)
         low, high = where(low < high, low, low - 1), where(low < high, high, high + 1)
-    places = windows.clamped(((x - low) * bins / (high - low)).to(torch.int32), bins)
+    places = windows.clamped(exact_divide((x - low) * bins, high - low).to(torch.int32), bins)
     return grouping.grouped("sum", ((x >= low) & (x <= high)).to(torch.int32), 0, places, bins)

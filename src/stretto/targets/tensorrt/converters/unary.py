@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from stretto.targets.tensorrt.builder.elementwise import is_nan, sign_bit, trunc, unary, where
+from stretto.targets.tensorrt.builder.elementwise import exact_divide, is_nan, sign_bit, trunc, unary, where
 from stretto.targets.tensorrt.builder.value import Value, as_value, equal
 from stretto.targets.tensorrt.converters.registry import aten, converts, prims
 
@@ -30,7 +30,7 @@ for _name in ("floor", "ceil", "round"):
 def round_to(x: Value, decimals: int) -> Value:
     scale = 10.0 ** abs(decimals)
     x = x.widened()
-    return unary("round", x * scale) / scale if decimals >= 0 else unary("round", x / scale) * scale
+    return unary("round", x * scale) / scale if decimals >= 0 else unary("round", exact_divide(x, scale)) * scale
 
 
 @converts(aten.frac.default)

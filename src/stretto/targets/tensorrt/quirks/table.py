@@ -30,12 +30,14 @@ QUIRKS = {
         "A product or convolution gives garbage if the elementwise work that is fused with it widens a half type, "
         "meets a float32 tensor and narrows again. Either cast alone is fine.",
         examples.narrowed_product,
+        shown=True,
     ),
     "CONFUSED_KERNELS": Quirk(
         ("1.4",),
         "If two fused kernels of a dynamic engine do the same work on the same shapes, but list their sizes "
         "differently, the second gives wrong values.",
         examples.confused_kernels,
+        shown=True,
     ),
     "STALE_SPECIALIZATION": Quirk(
         ("1.4",), "A kernel that was specialised for one shape is taken from the runtime cache for another."
@@ -49,7 +51,10 @@ QUIRKS = {
         ("1.4",), "An output that shares its elements with another may never be written.", examples.shared_output
     ),
     "REJOINED_OUTPUT": Quirk(
-        ("1.4",), "An output that is an input cut up and joined again is never written.", examples.rejoined_output
+        ("1.4",),
+        "An output that is an input cut up and joined again is never written.",
+        examples.rejoined_output,
+        shown=True,
     ),
     "STALE_BRANCH": Quirk(
         ("1.4",), "When sizes vary, a branch can run at the sizes of an earlier call.", examples.stale_branch
@@ -64,6 +69,14 @@ QUIRKS = {
     ),
     "WEIGHTED_MEAN": Quirk(
         ("1.4",), "A weighted mean over a middle axis can be 3% off in a large dynamic engine. The cause is not known."
+    ),
+    "TRUNCATED_OPERANDS": Quirk(
+        ("1.4",),
+        "The kernels for static float32 convolutions cut their operands to TF32 and do not round them, so results "
+        "shrink by 7e-4 in each layer.",
+    ),
+    "RECIPROCAL_DIVISION": Quirk(
+        ("1.4",), "A division by a constant may become a product with its reciprocal, so that 41 / 41 is less than 1."
     ),
     # The build fails.
     "NESTED_BRANCH": Quirk(
@@ -94,10 +107,16 @@ QUIRKS = {
     "EIGHT_BIT_CONVOLUTION": Quirk(("1.4",), "A convolution in 8 bits fails to build or to run."),
     # The engine builds, and fails on the GPU.
     "DEPTHWISE_BFLOAT16": Quirk(
-        ("1.4",), "There is no kernel for a depthwise convolution in bfloat16.", examples.depthwise_bfloat16
+        ("1.4",),
+        "There is no kernel for a depthwise convolution in bfloat16.",
+        examples.depthwise_bfloat16,
+        shown=True,
     ),
     "CROWDED_SCATTER": Quirk(
-        ("1.4",), "A scatter with more updates than places builds, and fails when it runs.", examples.crowded_scatter
+        ("1.4",),
+        "A scatter with more updates than places builds, and fails when it runs.",
+        examples.crowded_scatter,
+        shown=True,
     ),
     "USER_ALLOCATION": Quirk(
         ("1.4",), "With the flag REQUIRE_USER_ALLOCATION, a dynamic engine crashes the process at its first run."

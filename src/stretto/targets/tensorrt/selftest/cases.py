@@ -140,13 +140,8 @@ def _elementwise() -> None:
         case(f"pow {exponent}", layers.Binary("pow"), FEW_EDGES, weights=[torch.tensor([exponent])])
     whole = pairs(torch.arange(1.0, 42.0, 2))
     case("div rounds correctly", layers.Binary("div"), *whole, tolerance=EXACT)
-    case(
-        "div by a constant",
-        layers.Binary("div"),
-        torch.arange(100.0) * 41,
-        weights=[torch.tensor([41.0])],
-        tolerance=EXACT,
-    )
+    # It is not always rounded correctly (`RECIPROCAL_DIVISION`).
+    case("div by a constant", layers.Binary("div"), torch.arange(100.0) * 41, weights=[torch.tensor([41.0])])
     case("floor_div of multiples", layers.Binary("floor_div"), whole[0] * whole[1], whole[1], tolerance=EXACT)
     case("div of extremes", layers.Binary("div"), *pairs(torch.tensor([3e38, 1e38, 1e-37, 1.0])))
     for function in ("div", "floor_div"):
