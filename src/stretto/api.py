@@ -17,6 +17,7 @@ from stretto.compiler.specialize import check_buckets, listed_points
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
+from stretto.frontends.torch.check import checked
 from stretto.frontends.torch.source import prepare
 from stretto.runtime.calls import read_calls
 from stretto.runtime.store import gpu_capability
@@ -89,6 +90,7 @@ def compile(  # noqa: A001
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
         )
     listed, captured = listed_points(source.symbols, specialize), trace_model(source)
+    source = checked(source, captured)
     compiler = Compiler(source.signature, captured, store)
     with building_for(source.device):
         if options.eight_bits:
