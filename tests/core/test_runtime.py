@@ -263,3 +263,12 @@ def test_calls_that_update_buffers_stay_in_order_across_streams():
             results.append(fast(x))
     torch.cuda.synchronize()
     assert_same(results, [model(x.cpu()) for x in inputs])
+
+
+@pytest.mark.gpu
+def test_a_first_call_on_a_busy_stream_finds_everything_prepared(network, monkeypatch):
+    model = network[0]
+    fast, x = stretto.compile(model, shapes=["1..512,64"]), torch.randn(9, 64, device="cuda")
+    monkeypatch.setattr(plans, "Context", None)
+    torch.cuda._sleep(500_000_000)
+    assert_same(fast(x), model(x), TF32)

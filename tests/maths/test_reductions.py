@@ -109,6 +109,7 @@ WEIGHTED = {
 @pytest.mark.parametrize("name", WEIGHTED)
 def test_weighted_reductions_over_a_middle_axis(name):
     calls = [(sample(n, 5, 3), torch.randint(0, 5, (n, 3)), torch.rand(5)) for n in (4, 7)]
+    check(WEIGHTED[name], calls[1])
     check(WEIGHTED[name], *calls, shapes=["n=2..7,5,3", "n,3", "5"])
 
 

@@ -123,7 +123,8 @@ class Runner:
         with self._assigning:
             if stream not in self._by_stream:
                 by_age = list(self._by_stream.values()) or self._copies
-                copy = next((c for c in by_age if c.workspace and c.workspace.is_idle()), None)
+                # The first stream gets the workspace that has been warmed up, whatever work is queued on it.
+                copy = next((c for c in by_age if not self._by_stream or (c.workspace and c.workspace.is_idle())), None)
                 if copy is None and self._may_overlap():
                     with torch.inference_mode(False), self._on_device(), suppress(torch.OutOfMemoryError):
                         copy = self._new_copy()

@@ -13,6 +13,8 @@ from stretto.targets.tensorrt.builder.value import HALVES, Operand, Value, as_va
 
 Dims = Sequence[int] | int | None
 """PyTorch's `dim` argument. None and [] mean every axis."""
+_WRITTEN_OUT = 6
+"""TensorRT writes out a sum of up to so many terms."""
 
 
 def unary(function: str, x: Value) -> Value:
@@ -131,7 +133,8 @@ def reduce(
         most = math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).max
         least = -most if x.dtype.is_floating_point else -most - 1
         x = pad(x, dict.fromkeys(axes, (0, 1)), value=least if function == "max" else most)
-    if function == "avg" and not sizes.known(count > 0):  # The mean of nothing is NaN.
+    # The mean of nothing is NaN, and a short one can be wrong (`WEIGHTED_MEAN`).
+    if function == "avg" and (not sizes.known(count > 0) or sizes.known(count <= _WRITTEN_OUT)):
         return reduce("sum", x, axes, keep) / as_value(count, torch.float32)
     result = emit(layers.Reduce(function, axes, keep), x)
     if function in ("max", "min") and x.dtype.is_floating_point:  # TensorRT passes over a NaN.

@@ -5,25 +5,24 @@ from stretto.graph.sizes import Scalar
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.builder.elementwise import reduce
 from stretto.targets.tensorrt.builder.layout import pad
-from stretto.targets.tensorrt.builder.value import Value, emit, same_rank
+from stretto.targets.tensorrt.builder.value import HALVES, Value, emit, same_rank
 from stretto.targets.tensorrt.converters.registry import aten, converts
-
-SHALLOW = 8
-"""A vector's product is padded to this many terms, so that it stays a product (`SHALLOW_PRODUCTS`)."""
 
 
 def product(a: Value, b: Value, transpose_b: bool = False) -> Value:
     """Of matrices or batches of them."""
     a, b = same_rank([a, b])
     depth, rows, columns = a.shape[-1], a.shape[-2], b.shape[-2 if transpose_b else -1]
-    if a.dtype.is_floating_point and depth != 0:
-        if 1 in (rows, columns) and depth in range(2, SHALLOW):
-            zeros = (0, SHALLOW - depth)
+    rounds_each_term = a.dtype in HALVES and rows == 1 and columns == 1
+    if a.dtype.is_floating_point and depth != 0 and not rounds_each_term:
+        if 1 in (rows, columns) and depth in range(2, layers.SHALLOW):
+            zeros = (0, layers.SHALLOW - depth)
             a, b = pad(a, {a.rank - 1: zeros}), pad(b, {b.rank - (1 if transpose_b else 2): zeros})
         return emit(layers.MatMul(transpose_b), a, b)
     # TensorRT multiplies only floats, and float32 would round large integers.
     b = b if transpose_b else b.transpose(-1, -2)
-    return reduce("sum", a.unsqueeze(-2) * b.unsqueeze(-3), -1).to(a.dtype)
+    terms = (a.widened() if rounds_each_term else a).unsqueeze(-2) * b.unsqueeze(-3)
+    return reduce("sum", terms, -1).to(a.dtype)
 
 
 @converts(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)

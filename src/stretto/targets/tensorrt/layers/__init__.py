@@ -389,4 +389,6 @@ class Pool(Window):
         return Tensor(common_dtype("pooling", FLOATS, x), (*x.shape[:2], *self.slide(x, self.window)))
 
 
+SHALLOW = 8
+"""A vector's product is padded to this many terms, so that it stays a product (`SHALLOW_PRODUCTS`)."""
 PRODUCTS = (Conv, MatMul, WideMatMul, QuantizedMatMul)

@@ -22,6 +22,7 @@ from stretto.targets.tensorrt.padding.padder import (
     room,
     unknown,
 )  # fmt: skip
+from stretto.targets.tensorrt.quirks.fences import fence
 
 
 def _filled(x: Padded, index: int, fill: float | str) -> Padded:
@@ -105,6 +106,10 @@ def top_k(p: Padder, op: layers.TopK, x: Padded) -> list[Padded]:
 def softmax(p: Padder, op: layers.Softmax, x: Padded) -> Padded:
     if _are_scores(x) and op.axis == len(x.axes) - 1:
         x = _hiding(p, x)
+    elif is_padded(x.axes[op.axis]) and x.tensor.shape[-2:-1] == (1,):  # `SWALLOWED_MASK`
+        x = p.masked(x, [op.axis], -math.inf)
+        p.layers += fence(x.tensor, p.layers[-1].origin)
+        x = Padded(p.layers[-1].outputs[0], x.axes)
     return _filled(Padded(p.emit(op, p.masked(x, [op.axis], -math.inf).tensor), unknown(x.axes)), op.axis, 0)
 
 
@@ -137,7 +142,11 @@ def matmul(p: Padder, op: Op, *given: Padded) -> Padded:
     if p.layer in p.early.projections:
         zeros = (tuple(f if f.fill == 0 else Factor(f.size) for f in axis) for axis in a.axes[:last])
         axes = (*(own if is_padded(own) else axis for own, axis in zip(zeros, axes, strict=False)), axes[last])
-    return Padded(p.emit(op, a.tensor, b.tensor), axes)
+    left, right = a.tensor, b.tensor
+    if 1 in (left.shape[rows], right.shape[columns]) and left.shape[last] in range(2, layers.SHALLOW):
+        left = p.fitted(left, layers.replaced(left.shape, last, layers.SHALLOW))
+        right = p.fitted(right, layers.replaced(right.shape, summed, layers.SHALLOW))
+    return Padded(p.emit(op, left, right), axes)
 
 
 @pads(layers.HideLater)

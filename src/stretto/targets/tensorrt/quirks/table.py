@@ -68,11 +68,15 @@ QUIRKS = {
         "Nearest grid sampling rounds before it reflects, so between two pixels it picks the wrong one.",
     ),
     "WEIGHTED_MEAN": Quirk(
-        ("1.4",), "A weighted mean over a middle axis can be 3% off in a large dynamic engine. The cause is not known."
+        ("1.4",), "A mean over a short axis can be 10% off if a sum over that axis is written out in the same kernel."
+    ),
+    "SWALLOWED_MASK": Quirk(
+        ("1.4",),
+        "If a selection masks the scores of a single query, other layers that read its condition can give NaN.",
     ),
     "TRUNCATED_OPERANDS": Quirk(
         ("1.4",),
-        "The kernels for static float32 convolutions cut their operands to TF32 and do not round them, so results "
+        "Some kernels for static float32 convolutions cut their operands to TF32 and do not round them, so results "
         "shrink by 7e-4 in each layer.",
     ),
     "RECIPROCAL_DIVISION": Quirk(
