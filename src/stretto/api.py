@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +18,23 @@ from stretto.compiler.specialize import check_buckets, listed_points
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
 from stretto.frontends.shapes import Shapes
+from stretto.frontends.torch.capture import Capture
 from stretto.frontends.torch.check import checked
-from stretto.frontends.torch.source import prepare
+from stretto.frontends.torch.source import Source, prepare
 from stretto.runtime.calls import read_calls
 from stretto.runtime.store import gpu_capability
 from stretto.targets.tensorrt import library
+
+
+def _checked(source: Source, captured: Capture) -> tuple[Source, Capture]:
+    try:
+        return checked(source, captured), captured
+    except StrettoError:
+        if source.conversions:  # The model may tell that `len(x)` is no plain int. With few paths, it can have one.
+            with suppress(StrettoError):
+                captured = trace_model(source := replace(source, conversions=None))
+                return checked(source, captured), captured
+        raise
 
 
 def _check_early(options: Options, calibrates: bool, tune: bool) -> None:
@@ -90,7 +103,7 @@ def compile(  # noqa: A001
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
         )
     listed, captured = listed_points(source.symbols, specialize), trace_model(source)
-    source = checked(source, captured)
+    source, captured = _checked(source, captured)
     compiler = Compiler(source.signature, captured, store)
     with building_for(source.device):
         if options.eight_bits:

@@ -1,12 +1,14 @@
 """Everything that Stretto takes from PyTorch's private modules (PyTorch 2.11 to 2.14)."""
 
+import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from types import FrameType
+from itertools import chain
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispat
 CUDNN_SWITCH = torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled
 """The public `flags` sets all of cuDNN's other flags too."""
 
+_LARGE = 1 << 20
 _LONG = 60
 """Parts in a test on sizes. Ordinary models make no test this long."""
 
@@ -84,6 +87,10 @@ def as_plain_writes(op: HigherOrderOperator) -> Callable[..., Any]:
         return auto_functionalize.auto_functionalized_v2_dense(writing, (), _all_bases=clones, **kwargs)
 
     return plain if op is auto_functionalize.auto_functionalized_v2 else op
+
+
+def calls_in(inputs: torch.export.AdditionalInputs) -> list[tuple[tuple[Any, ...], dict[str, Any] | None]]:
+    return list(inputs._examples)
 
 
 def is_traced(value: Any) -> bool:
@@ -157,6 +164,122 @@ def allow_size(size: Any, low: int, high: int) -> None:
     """Give a traced size its true range. Export assumes that every size is at least 2."""
     ranges = size.node.shape_env.var_to_range
     ranges[symbol_of(size)] = type(ranges[symbol_of(size)])(low, high)
+
+
+def size_log2(size: Any) -> Any:
+    return torch._sym_log2(size)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def example_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An input for export, which reads no elements. A large one is fake, and so takes no memory."""
+    is_large = math.prod(shape) > _LARGE
+    with torch._subclasses.FakeTensorMode() if is_large else nullcontext():
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _on_the_surface(function: Any, *expressions: Any) -> Any:
+    """One of SymPy's functions, with each call such as `a // b` hidden behind a symbol."""
+    import sympy  # noqa: PLC0415 (slow, and loading needs none)
+
+    calls = {call for expression in expressions for call in expression.atoms(sympy.core.function.Application)}
+    names = {call: sympy.Dummy(integer=call.is_integer) for call in sorted(calls, key=sympy.default_sort_key)}
+    result = function(*(expression.xreplace(names) for expression in expressions))
+    return result.xreplace({name: call for call, name in names.items()})
+
+
+@contextmanager
+def quick_sizes() -> Iterator[None]:
+    """Spare PyTorch the work on sizes that takes minutes where they nest, as padding to whole windows makes them.
+
+    It simplifies both sides of each `a // b` all the way down, and works out each part's range at each use.
+    """
+    import sympy  # noqa: PLC0415 (slow, and loading needs none)
+    from torch._export.verifier import Verifier  # noqa: PLC0415
+    from torch.fx.experimental import symbolic_shapes  # noqa: PLC0415
+    from torch.utils._sympy import functions, interp, value_ranges  # noqa: PLC0415
+
+    interpret, bound, allowed = interp.sympy_interp, value_ranges.bound_sympy, Verifier.allowed_op_types
+    found: dict[Any, Any] = {}
+
+    @cache
+    def symbols(expression: Any) -> frozenset[Any]:
+        return frozenset([expression] if expression.is_Symbol else chain(*map(symbols, expression.args)))
+
+    def once(compute: Any, expression: Any, ranges: Any) -> Any:
+        limits = tuple((ranges or {}).get(symbol) for symbol in symbols(expression))
+        if not expression.args or any(limit is None for limit in limits):
+            return compute()
+        if (key := (compute.func, expression, limits)) not in found:
+            found[key] = compute()
+        return found[key]
+
+    def interpret_once(analysis: Any, ranges: Any, expression: Any, **options: Any) -> Any:
+        compute = partial(interpret, analysis, ranges, expression, **options)
+        return once(compute, expression, ranges) if analysis is value_ranges.SymPyValueRangeAnalysis else compute()
+
+    def bound_once(expression: Any, ranges: Any = None) -> Any:
+        return once(partial(bound, expression, ranges), expression, ranges)
+
+    def simplify(expression: Any) -> Any:
+        is_whole = all(factor.is_integer for factor in sympy.Mul.make_args(expression))
+        return expression if is_whole else _on_the_surface(sympy.simplify, expression)
+
+    shallow = SimpleNamespace(**vars(sympy) | {"simplify": simplify, "gcd": partial(_on_the_surface, sympy.gcd)})
+    with (
+        replaced(functions, "sympy", shallow),
+        replaced(interp, "sympy_interp", interpret_once),
+        replaced(symbolic_shapes, "bound_sympy", bound_once),
+        # Export traces `size_log2` and then rejects it. The importer refuses any function that it cannot read.
+        replaced(Verifier, "allowed_op_types", lambda self: (*allowed(self), FunctionType)),
+    ):
+        yield
+
+
+def attached_spec(module: torch.nn.Module) -> Any:
+    """What the `dynamic_spec` decorator, which PyTorch 2.11 lacks, has put on the module's `forward`."""
+    specs = sys.modules.get("torch.fx.experimental.dynamic_spec")
+    return specs._resolve_dynamic_shapes(module, None) if specs else None
+
+
+def plain_spec(spec: Any, stars: dict[str, str]) -> Any:
+    """A `ShapesSpec` or any part of one as dicts and lists. `stars` has the names of the `*` and `**` parameters."""
+    if type(spec) is dict:
+        return {key: plain_spec(inner, stars) for key, inner in spec.items()}
+    match type(spec).__name__ if type(spec).__module__ == "torch.fx.experimental.dynamic_spec" else None:
+        case "ShapesSpec":  # Its assumptions only leave sizes out, and Stretto finds which ones the model takes.
+            return plain_spec(spec._params or {}, stars)
+        case "ParamsSpec":
+            rest = {f"{stars.get('*', 'args')}[{index}]": inner for index, inner in enumerate(spec._varargs or ())}
+            return plain_spec(spec._named_args | rest | (spec._varkw or {}), stars)
+        case "TensorSpec":
+            return list(spec._specs)
+        case "SeqSpec":
+            return plain_spec(dict(enumerate(spec._entries)), stars)
+        case "DictSpec":
+            return plain_spec(spec._entries, stars)
+        case "ObjectSpec":
+            return plain_spec(spec._fields, stars)
+    return spec
+
+
+def is_fake_of(fake: Any, real: torch.Tensor) -> bool:
+    """Whether a traced tensor is just what the tracer holds for a real one."""
+    if not isinstance(fake, torch._subclasses.FakeTensor) or is_traced(real):
+        return False
+    twin = fake.fake_mode.from_tensor(real, static_shapes=True)
+    return storage_id(twin) == storage_id(fake) and str((twin.dtype, twin.shape, twin.stride())) == str(
+        (fake.dtype, fake.shape, fake.stride())
+    )
 
 
 def _is_long(expression: Any) -> bool:

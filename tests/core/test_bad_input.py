@@ -207,7 +207,7 @@ def test_a_model_that_will_not_export_is_named_by_its_line():
         stretto.compile(Fn(model), (sample(2),))
 
 
-@pytest.mark.parametrize("function", [lambda x: x * int(x.shape[0]), lambda x: x * len(x), sum])
+@pytest.mark.parametrize("function", [lambda x: x * range(20)[x.shape[0]], sum])
 def test_a_size_that_takes_too_many_paths_is_named_after_one_trace(function):
     traces = itertools.count()
 

@@ -23,7 +23,7 @@ def _power(base: Any, exponent: Any) -> Any:
 _VECTORISED = sizes.FUNCTIONS | {
     "min": np.minimum, "max": np.maximum, "not": np.logical_not, "where": np.where, "log2": np.log2,
     "float": lambda x: x * 1.0, "trunc": _rounding(np.trunc), "floor": _rounding(np.floor),
-    "ceil": _rounding(np.ceil), "round": _rounding(np.rint), "pow": _power,
+    "ceil": _rounding(np.ceil), "round": _rounding(np.rint), "pow": _power, "log": np.log, "log10": np.log10,
 }  # fmt: skip
 
 

@@ -34,6 +34,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "float": float,
     "log2": math.log2,
+    "log": math.log,
+    "log10": math.log10,
     "trunc": math.trunc,
     "floor": math.floor,
     "ceil": math.ceil,
@@ -45,6 +47,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": operator.not_,
     "where": lambda condition, yes, no: yes if condition else no,
 }
+LOGARITHMS = ("log", "log2", "log10")
 _ROUNDINGS = ("trunc", "floor", "ceil", "round")
 _LOGIC = ("eq", "lt", "and", "or", "not")
 _INFIX = {"add": "+", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/", "pow": "**"}
@@ -153,7 +156,7 @@ class Call(Expr):
             return bool
         if self.function in _ROUNDINGS:
             return int
-        if self.function in ("truediv", "float", "log2"):
+        if self.function in ("truediv", "float", *LOGARITHMS):
             return float
         return float if float in map(kind_of, self.args) else int
 
@@ -216,12 +219,12 @@ def _interval(function: str, ranges: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     if function == "floordiv" and lows[1] >= 0 and lows[0] >= 0 and math.inf in highs:
         return 0, highs[0]
     if all(map(math.isfinite, lows + highs)):
-        if function in (*_ROUNDINGS, "float") or (function == "log2" and lows[0] > 0):
+        if function in (*_ROUNDINGS, "float") or (function in LOGARITHMS and lows[0] > 0):
             return compute(lows[0]), compute(highs[0])
         if function == "floordiv" and lows[1] == 0:
             ranges[1] = (1, max(1, highs[1]))
         divides = function in ("floordiv", "truediv") and ranges[1][0] * ranges[1][1] > 0
-        if divides or (function == "pow" and lows[0] > 0 and highs[1] <= 64):
+        if divides or (function == "pow" and highs[1] <= 64 and (lows[0] > 0 or lows[0] == 0 < lows[1])):
             corners = [compute(a, b) for a in ranges[0] for b in ranges[1]]
             return min(corners), max(corners)
     return -math.inf, math.inf

@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
+from stretto import compat
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.torch.rebinding import Rebindings, kind_of
 from stretto.graph.aten import AtenGraph
+
+
+class LostState(StrettoError):
+    """The model reads a tensor and then replaces it. It may only be a table that grows."""
 
 
 class Attributes:
@@ -16,6 +21,8 @@ class Attributes:
     def __init__(self, model: torch.nn.Module) -> None:
         self._before: list[tuple[str, dict[str, Any], str, Any, bool]] = []
         self._lost: list[str] = []
+        self.replaced: set[str] = set()
+        """The buffers that a call has replaced with another kind of tensor."""
         for path, module in model.named_modules():
             for held, is_buffer in ((module._parameters, True), (module._buffers, True), (vars(module), False)):
                 self._before += [
@@ -32,8 +39,13 @@ class Attributes:
             new: Any = held.get(name)
             if new is old:
                 continue
+            if old is not None and compat.is_fake_of(new, old):  # As after `self.table = self.table.to(x.device)`.
+                held[name] = old
+                continue
             if is_buffer:
                 held[name] = old
+            if is_buffer and kind_of(new) != kind_of(old):
+                self.replaced.add(f"self.{path}")
             if old is None:
                 message = f"The model sets its buffer '{path}' when called. Every compiled call starts with it unset."
                 warnings.warn(message, StrettoWarning, stacklevel=2)
@@ -54,7 +66,7 @@ class Attributes:
         read = {var.name: "" for var in graph.uses()}
         read |= {var.name: node.origin.source for node in reversed(list(graph.walk())) for var in node.inputs}
         for path in filter(read.__contains__, self._lost):
-            raise StrettoError(
+            raise LostState(
                 f"The model reads '{path}' and then replaces it, which a compiled model cannot remember"
                 f"{f' ({read[path]})' if read[path] else ''}. "
                 "Make it a buffer of fixed shape and dtype, or pass it in and return it."

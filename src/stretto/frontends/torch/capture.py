@@ -6,18 +6,25 @@ get a graph of their own; if the model itself fails there, calls at those sizes 
 """
 
 import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from stretto import compat
 from stretto.errors import StrettoError, StrettoWarning
+from stretto.frontends.torch.attributes import LostState
 from stretto.frontends.torch.domain import Domain, Mask, narrowed
 from stretto.frontends.torch.equivalence import same_at
 from stretto.frontends.torch.shape_check import ShapeCheck
 from stretto.frontends.torch.source import Source
+from stretto.frontends.torch.tables import grown_tables
 from stretto.frontends.torch.trace import ExportError, Trace, trace
+from stretto.frontends.torch.unrolling import LoopWatcher, Unrolling
 from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, Var
 from stretto.graph.sizes import Condition, Point, Symbol, all_of, apply
@@ -41,6 +48,8 @@ class Capture:
     refusals: list[tuple[Condition, str]]
     changes_python: bool = False
     """Whether a call changes something that is no tensor of a graph's, such as a counter or a cache."""
+    kept: frozenset[str] = frozenset()
+    """The attributes in which a call leaves new tensors."""
 
 
 @dataclass
@@ -56,34 +65,68 @@ class _Region:
 
 
 def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
+    grown = cache(partial(_with_grown_tables, source, max_traces))
+    try:
+        return _capture(source, max_traces, grown)
+    except LostState:
+        if found := grown():
+            return found
+        raise
+    except Unrolling as loop:
+        raise _too_many_paths([(loop.decision, loop.where)], loop.point, max_traces) from None
+
+
+def _with_grown_tables(source: Source, max_traces: int) -> Capture | None:
+    """None if the model has no tables, or would still replace them."""
+    with grown_tables(source) as tables, suppress(StrettoError, Unrolling):
+        if tables and not (found := _capture(source, max_traces, lambda: None)).kept & tables.keys():
+            memory = {compat.storage_id(table) for held in tables.values() for table in held}
+            for var in (var for path in found.paths for node in path.graph.walk() for var in node.inputs):
+                if var.data is not None and compat.storage_id(var.data) in memory:
+                    var.name = ""  # The model as it is has no such weight.
+            return replace(found, changes_python=True)
+    return None
+
+
+def _capture(source: Source, max_traces: int, grown: Callable[[], Capture | None]) -> Capture:
+    """`grown` is asked for a better capture if the model keeps tensors, and one trace does not cover its range."""
     symbols = source.symbols
+
+    def traced(point: Point) -> Trace:
+        return trace(source, point, lambda: LoopWatcher(domain, source.optional) if symbols else None)
+
     # A size of 0 or 1 would be frozen into the trace, so the first one avoids them.
     start = {symbol.name: min(max(symbol.tuned, 2), symbol.high) for symbol in symbols}
+    domain = Domain(symbols, start)
     try:
-        first = trace(source, start)
+        first = traced(start)
     except ExportError:
         if start == (start := {symbol.name: symbol.tuned for symbol in symbols}):
             raise
-        first = trace(source, start)
+        domain = Domain(symbols, start)
+        first = traced(start)
     if not symbols:
-        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python)
+        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python, first.kept)
 
-    domain = Domain(symbols, start)
     regions = [_region(first, start, domain)]
     refusals: list[tuple[Condition, str]] = []
     settled = domain.where(regions[0].condition) | _given_up(source, regions[0], domain)
     for traces in range(1, max_traces + 1):
         if settled.all():
             break
+        if first.kept and (better := grown()):
+            return better
         point = domain.extremes(~settled)[0]
         if traces + _fewest_more_traces(first, domain, ~settled) > max_traces:
-            raise _too_many_paths(first, point, max_traces)
+            raise _too_many_paths(first.decisions.items(), point, max_traces)
         try:
-            new = _region(trace(source, point), point, domain)
+            new = _region(traced(point), point, domain)
         except ExportError as error:
             refusals.append((_alike(regions, point), error.cause))
             settled = settled | domain.where(refusals[-1][0])
             continue
+        if new.trace.kept and (better := grown()):
+            return better
         covered = domain.where(new.condition)
         for old in regions:
             # An earlier region has the first claim, so it would also take sizes that a later one has settled.
@@ -100,7 +143,8 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
     paths = [_path(region, domain) for region in regions]
     state = {var.name: value for path in paths for var, value in path.graph.state.items()}
     paths = [replace(path, graph=_with_state(path.graph, state)) for path in paths]
-    return Capture(paths, refusals, any(region.trace.changes_python for region in regions))
+    kept = frozenset(name for region in regions for name in region.trace.kept)
+    return Capture(paths, refusals, any(region.trace.changes_python for region in regions), kept)
 
 
 def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:
@@ -199,15 +243,14 @@ def _at(point: Point) -> str:
     return ", ".join(f"{name}={value}" for name, value in point.items())
 
 
-def _too_many_paths(first: Trace, point: Point, limit: int) -> StrettoError:
-    broken = [(c, where) for c, where in first.decisions.items() if not sizes.evaluate(c, point)]
+def _too_many_paths(decisions: Iterable[tuple[Condition, str]], point: Point, limit: int) -> StrettoError:
+    broken = [(c, where) for c, where in decisions if not sizes.evaluate(c, point)]
     example = (
         f" Its trace holds only if {broken[0][0]}{f' ({broken[0][1]})' if broken[0][1] else ''}." if broken else ""
     )
     return StrettoError(
         f"The model takes more than {limit} different paths over its range of sizes, for instance at {_at(point)}."
-        f"{example} Make that size fixed, or keep it out of Python loops, branches, `int()`, `float()` and `math`. "
-        "Write `x.shape[0]` for `len(x)`."
+        f"{example} Make that size fixed, or keep it out of Python loops, branches, indices of lists and keys of dicts."
     )
 
 

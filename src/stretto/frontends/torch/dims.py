@@ -2,14 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.shapes import MAX_SIZE
+from stretto.graph import sizes
 from stretto.graph.sizes import Size, Symbol
+from stretto.program.signature import Input
 from stretto.program.tree import Tree
 
 
@@ -43,6 +46,8 @@ class Dims:
     def size(self, dim: Any, place: str, example: int) -> Size:
         if dim is None or isinstance(dim, int):
             return example if dim is None else dim
+        if isinstance(dim, torch.SymInt):
+            return self._specified(dim, place, example)
         if hasattr(dim, "root"):  # Derived, as `2 * n + 1` is.
             offset, scale = dim.fn(0), dim.fn(1) - dim.fn(0)
             return self.size(dim.root, place, (example - offset) // scale) * scale + offset  # type: ignore[no-any-return]
@@ -61,6 +66,21 @@ class Dims:
             self.optional.add(place)
         return self.symbol(place, dim.min, dim.max, example)
 
+    def _specified(self, dim: torch.SymInt, place: str, example: int) -> Size:
+        """A variable of a `ShapesSpec`, or an expression in them. Only a linear one ties sizes together."""
+        expression, ranges = dim.node.expr, dim.node.shape_env
+        symbol = min(expression.free_symbols, key=str)
+        offset, scale = expression.subs(symbol, 0), expression.coeff(symbol)
+        if not (offset.is_Integer and scale.is_Integer and scale > 0 and expression == symbol * scale + offset):
+            symbol, offset, scale = expression, 0, 1
+        if (key := str(symbol)) not in self._named:
+            limits, name = ranges.bound_sympy(symbol), key.partition("#")[0]
+            is_taken = any(other.partition("#")[0] == name for other in self._named)
+            name = name if symbol.is_Symbol and not is_taken else place
+            own = (example - int(offset)) // int(scale)
+            self._named[key] = self.symbol(name, max(float(limits.lower), 0), float(limits.upper), own)
+        return self._named[key] * int(scale) + int(offset)
+
     def shape(self, spec: Any, name: str, example: tuple[int, ...]) -> tuple[Size, ...]:
         rank = len(example)
         if isinstance(spec, tuple | list) and len(spec) == rank:
@@ -78,8 +98,7 @@ class Dims:
 def leaf_specs(spec: Any, arguments: dict[str, Tree], extra: dict[str, list[str]]) -> Iterator[Any]:
     """The part of `dynamic_shapes` for each leaf. `extra` lists what `*args` and `**kwargs` hold."""
     if isinstance(spec, tuple | list):
-        if len(spec) == 1 and len(arguments) > 1 and list(arguments) in extra.values():
-            spec = spec[0]
+        spec = _ungrouped(spec, arguments, extra)
         if len(spec) != len(arguments):
             raise StrettoError(
                 f"`dynamic_shapes` has {len(spec)} entries, but the arguments are {list(arguments)}. Give one for each."
@@ -96,6 +115,67 @@ def leaf_specs(spec: Any, arguments: dict[str, Tree], extra: dict[str, list[str]
         raise StrettoError(f"`dynamic_shapes` names {unknown}, but the arguments are {list(arguments)}. Use those.")
     for name, tree in arguments.items():
         yield from _descend(spec.get(name), tree, name)
+
+
+def _ungrouped(spec: Sequence[Any], arguments: dict[str, Tree], extra: dict[str, list[str]]) -> Sequence[Any]:
+    """Export wants one entry for all of `*args`, and one for `**kwargs`. An entry for each argument is taken too."""
+    groups = {name: held for held in extra.values() for name in held}
+    parts = list(dict.fromkeys(tuple(groups.get(name, [name])) for name in arguments))
+    if len(spec) != len(parts):
+        return spec
+    found: dict[str, Any] = {}
+    for names, entry in zip(parts, spec, strict=True):
+        if names[0] not in groups:
+            found[names[0]] = entry
+        elif entry is None or (isinstance(entry, Mapping) and set(entry) <= set(names)):
+            found |= {name: (entry or {}).get(name) for name in names}
+        elif isinstance(entry, tuple | list) and len(entry) == len(names):
+            tree = arguments[names[0]]
+            if len(names) == 1 and not _fits(entry[0], tree) and _fits(entry, tree):  # It is the one argument's own.
+                return spec
+            found |= zip(names, entry, strict=True)
+        else:
+            return spec
+    return [found[name] for name in arguments]
+
+
+def _fits(spec: Any, tree: Tree) -> bool:
+    """Whether `spec` is nested like an argument."""
+    if spec is None:
+        return True
+    if tree.kind == "leaf":
+        return isinstance(spec, Mapping | tuple | list)
+    if isinstance(spec, tuple | list) and len(spec) == len(tree.keys):
+        spec = dict(zip(tree.keys, spec, strict=True))
+    if not isinstance(spec, Mapping) or not set(spec) <= set(tree.keys):
+        return False
+    return all(_fits(spec.get(key), child) for key, child in zip(tree.keys, tree.children, strict=True))
+
+
+def spanning(inputs: Sequence[Input], calls: Sequence[Sequence[Any]], dims: Dims) -> list[Input]:
+    """`inputs`, with each size that differs among the example and `calls` dynamic, from its least to its most."""
+
+    def size(place: str, seen: tuple[int, ...]) -> Size:
+        if len(set(seen)) == 1:
+            return seen[0]
+        dims.loose.add(place)  # The calls are samples, so it is no surprise if the model refuses sizes between them.
+        return Symbol(place, min(seen), max(seen), seen[0])
+
+    found = []
+    for spec, *others in zip(inputs, *calls, strict=True):
+        if spec.dtype is not None and all(getattr(x, "ndim", None) == len(spec.shape) for x in others):
+            axes = zip(sizes.evaluate_shape(spec.shape, {}), *(x.shape for x in others), strict=True)
+            found.append(replace(spec, shape=tuple(size(f"{spec.name}[{i}]", seen) for i, seen in enumerate(axes))))
+        elif spec.dtype is None and all(type(x) is int for x in (spec.value, *others)):
+            found.append(replace(spec, value=size(spec.name, (spec.value, *others))))
+        elif spec.dtype is None and all(type(x) is type(spec.value) and x == spec.value for x in others):
+            found.append(spec)
+        else:
+            raise StrettoError(
+                f"Input '{spec.name}' differs among the `AdditionalInputs` by more than its sizes. "
+                "Give every call tensors of the same rank, and the same plain values."
+            )
+    return found
 
 
 def _descend(spec: Any, tree: Tree, name: str) -> Iterator[Any]:

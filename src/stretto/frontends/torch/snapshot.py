@@ -45,6 +45,9 @@ class Place:
     shared: bool
     before: Contents
 
+    def name_of(self, key: Any) -> str:
+        return self.name.replace("{}", str(key))
+
 
 def differing(old: Contents, new: Contents) -> list[Any]:
     """The keys whose values are not the same."""
@@ -84,6 +87,16 @@ class Snapshot:
 
     def changed(self, since: dict[Place, Contents] | None = None) -> list[Place]:
         return [place for place in self.places if differing(since[place] if since else place.before, place.read())]
+
+    def new_tensors(self, since: dict[Place, Contents]) -> frozenset[str]:
+        """The names under which a trace has left tensors."""
+        changed = ((place, place.read()) for place in self.changed(since))
+        return frozenset(
+            place.name_of(key)
+            for place, now in changed
+            for key in differing(since[place], now)
+            if any(isinstance(leaf, torch.Tensor) for leaf in compat.pytree.tree_leaves(now.get(key)))
+        )
 
     def restore(self) -> None:
         for hooks in filter(None, self._unhooked):

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from stretto import compat
 from stretto.compat import pytree
 from stretto.errors import StrettoError, StrettoWarning, summarize
 from stretto.frontends import shapes as short_form
-from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs
+from stretto.frontends.torch.conversions import Conversions
+from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs, spanning
 from stretto.graph import sizes
 from stretto.graph.sizes import Size, Symbol
 from stretto.program.signature import KEYWORDS, Input, Signature, describe
@@ -39,6 +41,8 @@ class Source:
     """The leaves of the example call, if there was one with data."""
     rotated: str | None = None
     """A dict among the arguments whose first entry is moved to its end, to see whether order matters."""
+    conversions: Conversions | None = field(default_factory=Conversions, compare=False)
+    """Where `len`, `int` and their kin keep sizes dynamic. With None, each value that they give is another path."""
 
     def arguments(self, leaves: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(leaves)
@@ -145,11 +149,16 @@ def _from_module(
     leaves = [from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     names = [leaf for name, tree in arguments.items() for leaf in tree.names(name)]
     inputs = [_describe(name, leaf) for name, leaf in zip(names, leaves, strict=True)]
+    dynamic_shapes = compat.attached_spec(module) if dynamic_shapes is None else dynamic_shapes
     if shapes is not None:
         inputs = _with_short_form(inputs, shapes, invented)
+    elif isinstance(dynamic_shapes, torch.export.AdditionalInputs):
+        fixed = Signature(tuple(positional), defaults, arguments, tuple(inputs))
+        inputs = spanning(inputs, [fixed.flatten(a, k or {}) for a, k in compat.calls_in(dynamic_shapes)], dims)
     elif dynamic_shapes is not None:
-        if hasattr(dynamic_shapes, "dynamic_shapes"):  # A ShapesCollection or AdditionalInputs.
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+        dynamic_shapes = compat.plain_spec(dynamic_shapes, stars)
         extra = {
             name: [n for n in arguments if n.startswith(f"{name}[")]
             if star == "*"

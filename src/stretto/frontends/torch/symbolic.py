@@ -39,6 +39,8 @@ _DERIVED: dict[str, Any] = {
         lambda no, pair: apply("where", pair[1], pair[0], no), pairs[-2::-1], pairs[-1][0]
     ),
 }
+LOGARITHMS = {"log": math.log(2), "log10": math.log10(2)}
+"""Each is traced as `log2` times this."""
 
 
 class Untranslatable(StrettoError):
@@ -75,6 +77,11 @@ class Translator:
                 f"The model computes {expression} from a dynamic size. Fix that size, or compute this on tensors."
             )
         args = [self.sympy(arg) for arg in expression.args]
+        match name, args:
+            case "FloatTrueDiv", [sealed, 1.0]:
+                return sealed
+            case "Mul", [float(factor), Call("log2", (inner,))] if factor in LOGARITHMS.values():
+                return apply(next(key for key, value in LOGARITHMS.items() if value == factor), inner)
         if name in _FUNCTIONS:
             return reduce(lambda a, b: apply(_FUNCTIONS[name], a, b), args)
         return apply(_UNARY[name], *args) if name in _UNARY else _DERIVED[name](*args)

@@ -4,7 +4,7 @@ import logging
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from io import StringIO
@@ -16,8 +16,10 @@ from torch.export import ExportedProgram
 
 from stretto import compat
 from stretto.errors import StrettoError, short_path, summarize
+from stretto.frontends.torch.arithmetic import floats_in_order
 from stretto.frontends.torch.attributes import Attributes
 from stretto.frontends.torch.bounds import with_bounds
+from stretto.frontends.torch.conversions import Conversions
 from stretto.frontends.torch.encoders import padded_rows_zeroed
 from stretto.frontends.torch.importer import Importer
 from stretto.frontends.torch.intercept import Interceptor
@@ -59,6 +61,20 @@ class Trace:
     """The decisions that took a size as a Python number, with that size. Each of its values is another path."""
     changes_python: bool
     """Whether the call left something changed that is no tensor of the graph's, such as a counter or a cache."""
+    kept: frozenset[str]
+    """The attributes in which it left new tensors."""
+
+
+class Abandoned(BaseException):
+    """Ends a trace early. It is no `Exception`, so that the model cannot catch it."""
+
+
+class _Again(Abandoned):
+    """The model fixed a size by a call that can be redirected."""
+
+
+Watcher = Callable[[Any, Any, str], None]
+"""Is told each size or condition that the model takes as a plain value, with that value and the line."""
 
 
 class _Recorder(torch.nn.Module):
@@ -78,6 +94,7 @@ class _Recorder(torch.nn.Module):
 class _Notes:
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.watch: Watcher | None = None
         self.translate = Translator()
         self.inputs: list[tuple[Size, Any]] = []
         self.decisions: dict[tuple[Any, Any], str] = {}
@@ -116,6 +133,7 @@ class _Notes:
             self.tree = Tree("effects", dict, (None, *refilled), (self.tree, *trees))
         self.attributes.settle(leaves, self.outputs, self.interceptor.rebindings)
         self.changes_python = bool(self.snapshot.changed(found))
+        self.kept = self.snapshot.new_tensors(found) | self.attributes.replaced
         if self.source.device.type != "cpu":
             self.tree = self.tree.keeping_on_cpu(isinstance(x, torch.Tensor) and x.is_cpu for x in self.outputs)
         for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
@@ -156,7 +174,7 @@ class _Notes:
     def _decided(self, expression: Any, answer: Any, frame: FrameType | None) -> None:
         if not (expression.args or expression.is_Symbol) or (expression, answer) in self.decisions:
             return
-        where, in_op = "", False
+        where, in_op, innermost = "", False, frame
         while frame and frame.f_code is not _Notes.run.__code__:
             code = frame.f_code
             in_op = in_op or code.co_name == "__torch_dispatch__"
@@ -171,6 +189,13 @@ class _Notes:
             self.read_by_ops.setdefault(self.translate.known.get(expression), where)
         elif frame:
             self.decisions[expression, answer] = where
+            conversions = None if expression.is_Boolean or expression.is_Relational else self.source.conversions
+            if conversions is not None and conversions.learn(traceback.walk_stack(innermost)):
+                raise _Again
+        # The limits of a size that data decides are not known yet, and a translation would be remembered.
+        if frame and self.watch and expression.free_symbols <= self.translate.known.keys():
+            with suppress(Untranslatable):
+                self.watch(self.translate.sympy(expression), answer, where)
 
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -210,6 +235,12 @@ def without_autocast() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _python_on_sizes(source: Source) -> Iterator[None]:
+    with (source.conversions or Conversions()).redirected(), floats_in_order():
+        yield
+
+
 def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, ExportedProgram]:
     """The program as it was recorded, and without writes."""
 
@@ -220,16 +251,21 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
     specs = [spec for spec in source.signature.inputs if _is_traced(spec)]
     try:
         hooks = compat.global_hooks_only_where(lambda: recorder.notes.in_model)  # Export calls wrappers of its own.
-        with EXPORTING, hooks, quietly(), torch.inference_mode(False), torch.no_grad(), without_autocast():
+        quick = compat.quick_sizes()
+        with EXPORTING, hooks, quick, quietly(), torch.inference_mode(False), torch.no_grad(), without_autocast():
             examples = tuple(
-                torch.empty(sizes.evaluate_shape(spec.shape, point), dtype=spec.dtype, device=source.device)
+                compat.example_tensor(sizes.evaluate_shape(spec.shape, point), spec.dtype, source.device)
                 if spec.dtype
                 else sizes.evaluate(spec.value, point)
                 for spec in specs
             )
             dims = tuple(list(map(dim, spec.shape)) if spec.dtype else dim(spec.value) for spec in specs)
             # `opt_einsum` would fix every size to choose an order, which the converter does without.
-            with torch.backends.opt_einsum.flags(enabled=False), recorder.notes.left_as_found():
+            with (
+                torch.backends.opt_einsum.flags(enabled=False),
+                recorder.notes.left_as_found(),
+                _python_on_sizes(source),
+            ):
                 program = torch.export.export(
                     recorder, examples, None, dynamic_shapes=(dims,) if point else None, strict=False
                 )
@@ -245,8 +281,27 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
             compat.stop_watching(shape_env)
 
 
-def trace(source: Source, point: Point) -> Trace:
+def trace(source: Source, point: Point, watcher: Callable[[], Watcher | None] = lambda: None) -> Trace:
+    """Traces again for each file in which `len`, `int` or their kin must be redirected, with a new `watcher`."""
+    conversions = source.conversions
+    while conversions is not None:
+        try:
+            return _trace(source, point, watcher())
+        except _Again:
+            continue
+        except (ExportError, Untranslatable) as error:
+            stack = list(traceback.walk_tb((error.__cause__ or error).__traceback__))
+            if error.__cause__ and conversions.learn(reversed(stack)):
+                continue
+            if not conversions:
+                raise
+            break  # The model needs a plain number after all, as for the key of a dict.
+    return _trace(replace(source, conversions=None), point, watcher())
+
+
+def _trace(source: Source, point: Point, watch: Watcher | None) -> Trace:
     recorder = _Recorder(source)
+    recorder.notes.watch = watch
     notes, translate = recorder.notes, recorder.notes.translate
     recorded, program = _export(recorder, point)
     importer = Importer(translate, notes.interceptor.minds_layout)
@@ -301,4 +356,5 @@ def trace(source: Source, point: Point) -> Trace:
         calls,
         {defined(fixed): size for fixed, size in numbers.items()},
         notes.changes_python,
+        notes.kept,
     )

@@ -53,7 +53,7 @@ def _state(sides: Sides, calls: Sequence[Call]) -> tuple[str, str]:
     def gather(index: int, snapshot: Snapshot) -> None:
         for number, place in enumerate(snapshot.places):
             keys = differing(place.before, place.read())
-            spots.update({(number, key): place.name.replace("{}", str(key)) for key in keys})
+            spots.update({(number, key): place.name_of(key) for key in keys})
 
     def cures(spot: Spot) -> bool:
         def reset(index: int, snapshot: Snapshot) -> None:
