@@ -48,6 +48,11 @@ def overload_of(op: Any) -> OpOverload | None:
     return getattr(op, "_opoverload", None)
 
 
+def count_writes(tensor: torch.Tensor) -> int:
+    """Goes up with each write to the tensor or to a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors, fake ones too, that share memory."""
     return int(tensor.untyped_storage()._cdata)
@@ -197,6 +202,23 @@ def _on_the_surface(function: Any, *expressions: Any) -> Any:
     return result.xreplace({name: call for call, name in names.items()})
 
 
+def _as_multiple(total: Any) -> Any:
+    """`n + (7 - n % 7) % 7` as `7 * ((n + 6) // 7)`, and `n - n % 7` as `7 * (n // 7)`, so that the 7 cancels later."""
+    from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod  # noqa: PLC0415 (slow, and loading needs none)
+
+    for term in total.args if total.is_Add else ():
+        sign, remainder = term.as_coeff_Mul()
+        if sign in (1, -1) and isinstance(remainder, Mod | PythonMod) and remainder.args[1].is_Integer:
+            dividend, step = remainder.args
+            for part in dividend.args if dividend.is_Add else [dividend]:
+                scale, inner = part.as_coeff_Mul()
+                if isinstance(inner, Mod | PythonMod) and inner.args[1] == step:
+                    dividend += scale * inner.args[0] - part
+            if step > 0 and (offset := total - term + sign * dividend).is_Integer:
+                return offset + step * FloorDiv(step - 1 - dividend if sign == 1 else dividend, step)
+    return total
+
+
 @contextmanager
 def quick_sizes() -> Iterator[None]:
     """Spare PyTorch the work on sizes that takes minutes where they nest, as padding to whole windows makes them.
@@ -205,11 +227,11 @@ def quick_sizes() -> Iterator[None]:
     """
     import sympy  # noqa: PLC0415 (slow, and loading needs none)
     from torch._export.verifier import Verifier  # noqa: PLC0415
-    from torch.fx.experimental import symbolic_shapes  # noqa: PLC0415
+    from torch.fx.experimental import sym_node, symbolic_shapes  # noqa: PLC0415
     from torch.utils._sympy import functions, interp, value_ranges  # noqa: PLC0415
 
     interpret, bound, allowed = interp.sympy_interp, value_ranges.bound_sympy, Verifier.allowed_op_types
-    found: dict[Any, Any] = {}
+    add, found = sym_node._optimized_add, dict[Any, Any]()
 
     @cache
     def symbols(expression: Any) -> frozenset[Any]:
@@ -230,6 +252,10 @@ def quick_sizes() -> Iterator[None]:
     def bound_once(expression: Any, ranges: Any = None) -> Any:
         return once(partial(bound, expression, ranges), expression, ranges)
 
+    def add_remainders(*operands: Any) -> tuple[bool, Any]:
+        is_plain, total = add(*operands)
+        return is_plain, _as_multiple(total)
+
     def simplify(expression: Any) -> Any:
         is_whole = all(factor.is_integer for factor in sympy.Mul.make_args(expression))
         return expression if is_whole else _on_the_surface(sympy.simplify, expression)
@@ -237,6 +263,7 @@ def quick_sizes() -> Iterator[None]:
     shallow = SimpleNamespace(**vars(sympy) | {"simplify": simplify, "gcd": partial(_on_the_surface, sympy.gcd)})
     with (
         replaced(functions, "sympy", shallow),
+        replaced(sym_node, "_optimized_add", add_remainders),
         replaced(interp, "sympy_interp", interpret_once),
         replaced(symbolic_shapes, "bound_sympy", bound_once),
         # Export traces `size_log2` and then rejects it. The importer refuses any function that it cannot read.

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import stretto
+from stretto.frontends.torch.capture import capture
+from stretto.frontends.torch.source import prepare
 from tests.harness import Fn, check, sample
 
 
@@ -126,3 +128,28 @@ def test_what_an_op_needs_of_a_nested_size_is_checked():
         fast = check(lambda x: halved_thrice(x) + torch.ones(7), sample(1, 2, 50), shapes=["1,2,n=41..64"])
     with pytest.raises(stretto.StrettoError, match="cannot run at n=60"):
         fast(sample(1, 2, 60))
+
+
+def through_windows(x):
+    for window in (7, 3):
+        batch, length, _ = x.shape
+        padded = F.pad(x, (0, 0, 0, (window - length % window) % window))
+        windows = padded.view(-1, window, 2).softmax(1)
+        x = windows.view(-1, padded.shape[1], 2)[:, :length].contiguous().view(batch, length * 2).view(-1, length, 2)
+    return x[:, : x.shape[1] - x.shape[1] % 3].reshape(batch, -1, 6)
+
+
+def test_padding_to_whole_windows_and_cropping_is_one_path():
+    calls, shapes = [sample(2, n, 2) for n in (42, 3, 15, 28, 100, 43)], ["2,3..100,2"]
+    assert len(capture(prepare(Fn(through_windows), calls[0], None, None, shapes), max_traces=2).paths) == 1
+    check(through_windows, *calls, shapes=shapes)
+
+
+@pytest.mark.parametrize("example", [2, 4])
+def test_whether_contiguous_copies_shows_in_a_write(example):
+    def model(x):
+        y = x + 1
+        y[:, :3].contiguous().mul_(2)
+        return y
+
+    check(model, *(sample(2, n) for n in (example, 2, 3, 4, 5)), shapes=["2,2..5"])

@@ -29,6 +29,16 @@ _VECTORISED = sizes.FUNCTIONS | {
 
 def evaluate(size: Any, columns: Mapping[str, Array]) -> Array:
     """`columns` has each symbol's values, in arrays that broadcast together. So does the result."""
+    known: dict[Any, Any] = {}  # Nested sizes repeat their parts many times.
+
+    def compute(part: Any) -> Any:
+        if not isinstance(part, sizes.Call):
+            return sizes.evaluate(part, columns)
+        if part.text not in known:
+            known[part.text] = _VECTORISED[part.function](*map(compute, part.args))
+        return known[part.text]
+
     with np.errstate(all="ignore"):
-        values = sizes.evaluate(size, columns, _VECTORISED)
+        values = compute(size)
+    known.clear()  # `compute` refers to itself, so only the collector would free these.
     return np.broadcast_to(values, np.broadcast_shapes(*(column.shape for column in columns.values())))

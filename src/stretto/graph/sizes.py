@@ -151,6 +151,10 @@ class Call(Expr):
         return hash(self.text)
 
     @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return tuple(dict.fromkeys(symbols(self.args)))
+
+    @cached_property
     def kind(self) -> type:
         if self.function in _LOGIC:
             return bool
@@ -443,8 +447,10 @@ def symbols(size: Any) -> Iterator[Symbol]:
     """The symbols in a size, or in nested tuples and lists of them."""
     if isinstance(size, Symbol):
         yield size
-    elif isinstance(size, Call | tuple | list):
-        for part in size.args if isinstance(size, Call) else size:
+    elif isinstance(size, Call):
+        yield from size.symbols
+    elif isinstance(size, tuple | list):
+        for part in size:
             yield from symbols(part)
 
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from stretto import compat
 from stretto.errors import StrettoError
+from stretto.frontends.torch.contiguity import Contiguity
 from stretto.frontends.torch.rebinding import Rebindings
 from stretto.frontends.torch.substitutes import substituted
 
@@ -199,7 +200,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.minds_layout = False
         """Whether the model has asked for a tensor's strides, or made sure of them."""
-        self.rebindings = Rebindings()
+        self.rebindings, self.contiguity = Rebindings(), Contiguity()
         if (nms := getattr(torch.ops.torchvision, "nms", None)) and nms not in _DOUBLES:
             _define_double(nms.default, lambda boxes, *_: _some(boxes).long(), nms, nms.default)
 
@@ -213,6 +214,7 @@ class Interceptor(TorchFunctionMode):
                 func = _DOUBLES[func]
             elif isinstance(func, compat.HigherOrderOperator):
                 func = compat.as_plain_writes(func)
+            return self.contiguity.call(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 

@@ -117,7 +117,7 @@ def _extends(large: Kept, small: Kept) -> bool:
 
 @contextmanager
 def grown_tables(source: Source) -> Iterator[dict[str, list[torch.Tensor]]]:
-    """Leave the model, for a while, as a call at its largest sizes would. Gives the tables by name, if there are any."""
+    """Leave the model, for a while, as a call at its largest sizes would. Gives its tables by name."""
     with EXPORTING:
         snapshot = Snapshot(source.module)
         try:

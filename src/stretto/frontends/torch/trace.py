@@ -132,6 +132,7 @@ class _Notes:
             trees = [Tree.of(arguments[name], self.outputs) for name in refilled]
             self.tree = Tree("effects", dict, (None, *refilled), (self.tree, *trees))
         self.attributes.settle(leaves, self.outputs, self.interceptor.rebindings)
+        self.decisions |= self.interceptor.contiguity.that_matter()
         self.changes_python = bool(self.snapshot.changed(found))
         self.kept = self.snapshot.new_tensors(found) | self.attributes.replaced
         if self.source.device.type != "cpu":
@@ -185,6 +186,9 @@ class _Notes:
             if not where and is_users(code.co_filename):
                 where = f"{short_path(code.co_filename)}:{frame.f_lineno}"
             frame = frame.f_back
+        if (aside := self.interceptor.contiguity.current) is not None:
+            aside[expression, answer] = where
+            return
         if frame and in_op:
             self.read_by_ops.setdefault(self.translate.known.get(expression), where)
         elif frame:
