@@ -23,12 +23,22 @@ def _power(base: Any, exponent: Any) -> Any:
 _VECTORISED = sizes.FUNCTIONS | {
     "min": np.minimum, "max": np.maximum, "not": np.logical_not, "where": np.where, "log2": np.log2,
     "float": lambda x: x * 1.0, "trunc": _rounding(np.trunc), "floor": _rounding(np.floor),
-    "ceil": _rounding(np.ceil), "round": _rounding(np.rint), "pow": _power,
+    "ceil": _rounding(np.ceil), "round": _rounding(np.rint), "pow": _power, "log": np.log, "log10": np.log10,
 }  # fmt: skip
 
 
 def evaluate(size: Any, columns: Mapping[str, Array]) -> Array:
     """`columns` has each symbol's values, in arrays that broadcast together. So does the result."""
+    known: dict[Any, Any] = {}  # Nested sizes repeat their parts many times.
+
+    def compute(part: Any) -> Any:
+        if not isinstance(part, sizes.Call):
+            return sizes.evaluate(part, columns)
+        if part.text not in known:
+            known[part.text] = _VECTORISED[part.function](*map(compute, part.args))
+        return known[part.text]
+
     with np.errstate(all="ignore"):
-        values = sizes.evaluate(size, columns, _VECTORISED)
+        values = compute(size)
+    known.clear()  # `compute` refers to itself, so only the collector would free these.
     return np.broadcast_to(values, np.broadcast_shapes(*(column.shape for column in columns.values())))
