@@ -1,5 +1,6 @@
 """Everything that Stretto takes from PyTorch's private modules (PyTorch 2.11 to 2.14)."""
 
+import math
 import sys
 import threading
 import weakref
@@ -157,6 +158,56 @@ def allow_size(size: Any, low: int, high: int) -> None:
     """Give a traced size its true range. Export assumes that every size is at least 2."""
     ranges = size.node.shape_env.var_to_range
     ranges[symbol_of(size)] = type(ranges[symbol_of(size)])(low, high)
+
+
+def is_unbacked(size: Any) -> bool:
+    """Whether `size` is a lone symbol that the data decides."""
+    return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is None
+
+
+def size_range(size: Any) -> tuple[float, float]:
+    limits = size.node.shape_env.bound_sympy(size.node.expr)
+    low, high = float(limits.lower), float(limits.upper)
+    return low if low > -(2**62) else -math.inf, high if high < 2**62 else math.inf
+
+
+def narrow_size(size: Any, low: float, high: float) -> None:
+    """Tell the tracer limits that are sure to hold. `torch._check` would also have each call test them."""
+    ranges, symbol = size.node.shape_env.var_to_range, size.node.expr
+    old = ranges[symbol]
+    lower = max(old.lower, int(low)) if math.isfinite(low) else old.lower
+    upper = min(old.upper, int(high)) if math.isfinite(high) else old.upper
+    if lower <= upper:  # With one value left, the symbol would vanish from some places and not from others.
+        ranges[symbol] = type(old)(lower, upper + 1 if lower == upper else upper)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the writes to a tensor and its views."""
+    return tensor._version
+
+
+def traced_node(tensor: Any) -> Any:
+    """The node that stands for a tensor in the running export's graph, or None."""
+    from torch.fx.experimental import proxy_tensor  # noqa: PLC0415 (slow, and loading needs none)
+
+    mode = proxy_tensor.get_proxy_mode()
+    slot = mode and isinstance(tensor, torch.Tensor) and proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def traced_constant(node: Any) -> Any:
+    """What a `get_attr` node of the running export stands for."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415 (slow, and loading needs none)
+
+    mode = get_proxy_mode()
+    return mode and getattr(mode.tracer.root, node.target, None)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Run ops for real in the middle of an export."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
 
 
 def _is_long(expression: Any) -> bool:

@@ -86,6 +86,13 @@ class Recipe:
                 f"The new weights lack {_some(missing)}. A compiled model keeps no copy of the old ones, so give "
                 "them all, as in `model.state_dict() | changes`."
             )
+        for name, old in self.captured.tested.items():
+            new = self.value(Var(old.dtype, tuple(old.shape), name=name), given)
+            if new is not None and not torch.equal(new.cpu(), old):
+                raise StrettoError(
+                    f"The model tests '{name}' in Python, and was compiled for the value that it had. "
+                    "Keep that value, or compile the new model itself."
+                )
         updated = {var for path in self.captured.paths for var in path.graph.state}
 
         def put(var: Var) -> Var:

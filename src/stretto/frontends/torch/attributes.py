@@ -24,6 +24,11 @@ class Attributes:
                     if is_buffer or isinstance(value, torch.Tensor)
                 ]
 
+    @property
+    def replaced(self) -> set[str]:
+        """The names of the tensors that the call replaced in a way that is no write."""
+        return set(self._lost)
+
     def settle(self, inputs: list[Any], outputs: list[Any], rebindings: Rebindings) -> None:
         """Turn each assignment to a buffer, or to `.data`, into a write, and put the buffer itself back."""
         outputs[:] = rebindings.current(outputs)

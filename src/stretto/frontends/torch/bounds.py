@@ -40,7 +40,7 @@ def _limits_from_op(node: Node, result: int, axis: int, makers: dict[Var, Node])
         yield from (_numel(index) for index in args[1] if index and index.dtype in (torch.bool, torch.uint8))
     elif packet is aten.tensor_split:
         yield args[0].shape[axis]
-    elif str(packet) == "torchvision.nms":
+    elif str(packet) in ("torchvision.nms", "stretto.batched_nms"):
         yield args[0].shape[0]
     elif node.op is COND:
         yield sizes.maximum(*(body.outputs[result].shape[axis] for body in node.bodies))

@@ -6,7 +6,7 @@ get a graph of their own; if the model itself fails there, calls at those sizes 
 """
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class Capture:
     refusals: list[tuple[Condition, str]]
     changes_python: bool = False
     """Whether a call changes something that is no tensor of a graph's, such as a counter or a cache."""
+    tested: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The weights and buffers whose values decided what Python did, with those values."""
 
 
 @dataclass
@@ -66,11 +68,12 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
             raise
         first = trace(source, start)
     if not symbols:
-        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python)
+        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python, first.tested)
 
     domain = Domain(symbols, start)
     regions = [_region(first, start, domain)]
     refusals: list[tuple[Condition, str]] = []
+    tested = dict(first.tested)
     settled = domain.where(regions[0].condition) | _given_up(source, regions[0], domain)
     for traces in range(1, max_traces + 1):
         if settled.all():
@@ -84,6 +87,7 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
             refusals.append((_alike(regions, point), error.cause))
             settled = settled | domain.where(refusals[-1][0])
             continue
+        tested |= new.trace.tested
         covered = domain.where(new.condition)
         for old in regions:
             # An earlier region has the first claim, so it would also take sizes that a later one has settled.
@@ -100,7 +104,12 @@ def capture(source: Source, max_traces: int = MAX_TRACES) -> Capture:
     paths = [_path(region, domain) for region in regions]
     state = {var.name: value for path in paths for var, value in path.graph.state.items()}
     paths = [replace(path, graph=_with_state(path.graph, state)) for path in paths]
-    return Capture(paths, refusals, any(region.trace.changes_python for region in regions))
+    for name in tested.keys() & state.keys():
+        raise StrettoError(
+            f"The model tests '{name}' in Python at some sizes, and changes it at others. "
+            "Use `torch.where` or `torch.cond` for the test."
+        )
+    return Capture(paths, refusals, any(region.trace.changes_python for region in regions), tested)
 
 
 def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:

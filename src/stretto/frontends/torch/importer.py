@@ -15,6 +15,7 @@ from stretto.errors import StrettoError
 from stretto.frontends.torch.intercept import ORIGINALS
 from stretto.frontends.torch.lines import MODEL, origin_of
 from stretto.frontends.torch.mutation import pure_twin
+from stretto.frontends.torch.scans import as_loop
 from stretto.frontends.torch.strides import STRIDED, Memory
 from stretto.frontends.torch.symbolic import Translator
 from stretto.graph import sizes
@@ -207,6 +208,14 @@ class Importer:
         remaining = iter(results)
         return [None if fake is None else self._as_declared(next(remaining), fake, origin) for fake in fakes]
 
+    def _scan(self, node: fx.Node, module: Any, first: Any, tables: Any, fixed: Any, folds: bool = False) -> list[Any]:
+        origin, rows = self._origin(node), [Var(table.dtype, table.shape[1:]) for table in tables]
+        body = self._block(module, [*(rows if folds else first), *rows], list(fixed), origin)
+        nodes, results = as_loop(body, list(first), list(tables), list(filter(_is_passed, fixed)), origin, folds)
+        self._nodes += nodes
+        remaining = iter(results)
+        return [None if fake is None else next(remaining) for fake in leaves(node.meta["val"])]
+
     def _writing_op(self, node: fx.Node, op: Any, kwargs: dict[str, Any]) -> Any:
         """A user's op that writes to arguments. Their new values follow its own results."""
         result = map_leaves(self._fresh, node.meta["val"])
@@ -218,6 +227,10 @@ class Importer:
         name = node.target.name()  # type: ignore[union-attr]
         if node.target in (COND, WHILE_LOOP):
             return self._control(node, args)
+        if name == "scan":
+            return self._scan(node, *args[:4])
+        if name in ("map_impl", "associative_scan"):
+            return self._scan(node, args[0], [], *args[1:3], folds=name == "associative_scan")
         if name == "auto_functionalized":
             return self._writing_op(node, args[0], kwargs)
         if name not in _SCOPES:

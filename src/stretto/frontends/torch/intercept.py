@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stretto import compat
-from stretto.errors import StrettoError
+from stretto.frontends.torch.library import packing
 from stretto.frontends.torch.rebinding import Rebindings
 from stretto.frontends.torch.substitutes import substituted
 
@@ -60,13 +60,6 @@ def _kron(a: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     pairs = list(zip(*([1] * (rank - x.ndim) + list(x.shape) for x in (a, other)), strict=True))
     left, right = [n for m, _ in pairs for n in (m, 1)], [m for _, n in pairs for m in (1, n)]
     return (a.reshape(left) * other.reshape(right)).reshape([m * n for m, n in pairs])
-
-
-def _refuse_packing(*_: Any, **__: Any) -> None:
-    raise StrettoError(
-        "The model packs sequences, which `torch.export` cannot trace through a recurrent network. "
-        "Run the network on the padded batch and mask its output, or compile the parts around it."
-    )
 
 
 def _define_double(op: Any, shapes: Callable[..., Any], *spellings: Any) -> Any:
@@ -121,7 +114,7 @@ def _unique(
     )
 
 
-_DOUBLES[torch._pack_padded_sequence] = _refuse_packing
+_DOUBLES[torch._pack_padded_sequence] = packing.pack
 _DOUBLES |= dict.fromkeys((torch.kron, torch.Tensor.kron), _kron)  # PyTorch's own fixes every size.
 # As an op, this would decide on sizes where no decision is looked for.
 _DOUBLES |= dict.fromkeys((torch.is_same_size, torch.Tensor.is_same_size), lambda a, other: a.shape == other.shape)

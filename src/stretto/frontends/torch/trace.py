@@ -21,11 +21,13 @@ from stretto.frontends.torch.bounds import with_bounds
 from stretto.frontends.torch.encoders import padded_rows_zeroed
 from stretto.frontends.torch.importer import Importer
 from stretto.frontends.torch.intercept import Interceptor
+from stretto.frontends.torch.library import equivalents
 from stretto.frontends.torch.lines import MODEL, is_users
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import PLAIN, Source
 from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
+from stretto.frontends.torch.values import Values
 from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, data_dependent_symbols
 from stretto.graph.sizes import Condition, Expr, Point, Size
@@ -59,6 +61,8 @@ class Trace:
     """The decisions that took a size as a Python number, with that size. Each of its values is another path."""
     changes_python: bool
     """Whether the call left something changed that is no tensor of the graph's, such as a counter or a cache."""
+    tested: dict[str, torch.Tensor]
+    """The weights and buffers whose values decided what Python did, with those values."""
 
 
 class _Recorder(torch.nn.Module):
@@ -88,6 +92,7 @@ class _Notes:
         self.tree = LEAF
         self.changes_python = self.in_model = False
         self.interceptor = Interceptor()
+        self.values = Values(source.module, self.translate)
         # Export records no casts for an autocast around it, but does for one that it sees being entered.
         self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
 
@@ -107,6 +112,8 @@ class _Notes:
             if self.autocast:
                 scopes.enter_context(torch.autocast(self.source.device.type, self.autocast))
             scopes.enter_context(self.interceptor)
+            scopes.enter_context(self.values)
+            scopes.enter_context(equivalents())
             scopes.enter_context(padded_rows_zeroed())
             self.in_model = True
             self.tree = Tree.of(self.source.call_with(arguments), self.outputs)
@@ -253,6 +260,7 @@ def trace(source: Source, point: Point) -> Trace:
     graph = importer.program(program)
     calls = tuple(importer.every_call(recorded)) if point else ()
     notes.attributes.refuse_lost_state(graph)
+    notes.values.refuse_changes({var.name for var in graph.state} | notes.attributes.replaced)
     traced_inputs, traced_outputs = iter(graph.inputs), iter(graph.outputs)
     inputs = tuple(next(traced_inputs) if _is_traced(spec) else None for spec in source.signature.inputs)
     outputs = tuple(next(traced_outputs) if isinstance(leaf, _TRACED) else leaf for leaf in notes.outputs)
@@ -301,4 +309,5 @@ def trace(source: Source, point: Point) -> Trace:
         calls,
         {defined(fixed): size for fixed, size in numbers.items()},
         notes.changes_python,
+        notes.values.tested,
     )
