@@ -11,7 +11,7 @@ from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
 from stretto.compiler import tuning
 from stretto.compiler.options import Options, names_of
-from stretto.compiler.pipeline import Compiler, building_for, trace_model
+from stretto.compiler.pipeline import Compiler, building_for, trace_sparing
 from stretto.compiler.recipe import Recipe
 from stretto.compiler.specialize import check_buckets, listed_points
 from stretto.errors import StrettoError
@@ -89,7 +89,8 @@ def compile(  # noqa: A001
         raise StrettoError(
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
         )
-    listed, captured = listed_points(source.symbols, specialize), trace_model(source)
+    listed = listed_points(source.symbols, specialize)
+    captured, options = trace_sparing(source, options)
     source = checked(source, captured)
     compiler = Compiler(source.signature, captured, store)
     with building_for(source.device):

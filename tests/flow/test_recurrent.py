@@ -59,11 +59,6 @@ def test_left_to_pytorch_at_any_length():
     assert [fallback.op for fallback in fast.report.fallbacks] == ["aten.lstm.input"]
 
 
-def test_packed_sequences_are_refused_by_name():
-    with pytest.raises(stretto.StrettoError, match="packs sequences"):
-        stretto.compile(Fn(lambda x, n: nn.utils.rnn.pack_padded_sequence(x, n)), (torch.ones(3, 1), torch.tensor([2])))
-
-
 @pytest.mark.gpu
 def test_model_on_the_gpu():
     model, x = Together([nn.LSTM(4, 8), nn.GRUCell(4, 8)]).eval().cuda(), torch.randn(6, 4, device="cuda")

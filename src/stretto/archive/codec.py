@@ -25,6 +25,7 @@ from stretto.graph.sizes import FUNCTIONS, Call
 from stretto.program.stand_in import StandIn, find_class
 from stretto.program.steps import Variant
 from stretto.program.tree import Tree
+from stretto.targets.pytorch.submodule import Handle
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.step import Bucket, EngineStep
 from stretto.weights import Blob, Bytes
@@ -80,6 +81,11 @@ class _Encoder:
         match value:
             case np.generic() if value.dtype.kind in "biufc":
                 return {"$": "numpy", "dtype": value.dtype.name, "value": self(value.item())}
+            case Handle():
+                raise StrettoError(
+                    f"The model cannot be saved: submodule '{value.callee.name}' runs as Python, and a saved file holds "
+                    "no code. Make that part a `torch.library` op, or compile the model in each process that uses it."
+                )
             case float():
                 return {"$": "float", "value": repr(float(value))}
             case complex():

@@ -14,6 +14,7 @@ from stretto.compiler.variants import Compilation
 from stretto.errors import StrettoError
 from stretto.frontends.torch.capture import Capture, capture
 from stretto.frontends.torch.source import Source
+from stretto.frontends.torch.sparing import captured_around, outermost
 from stretto.frontends.torch.trace import without_autocast
 from stretto.program.report import Report
 from stretto.program.signature import Signature
@@ -39,6 +40,17 @@ def trace_model(source: Source) -> Capture:
     with without_autocast():
         check_float_types(source.signature, (node for path in captured.paths for node in path.graph.walk()))
     return captured
+
+
+def trace_sparing(source: Source, options: Options) -> tuple[Capture, Options]:
+    """If the model does not export, the submodules that `in_pytorch` names are not traced, but called as they are."""
+    try:
+        return trace_model(source), options
+    except StrettoError:
+        if not (spared := outermost(source.module, options.in_pytorch)):
+            raise
+    names = tuple(name for name in options.in_pytorch if not name.startswith(tuple(f"{outer}." for outer in spared)))
+    return captured_around(source, spared, trace_model), replace(options, in_pytorch=names)
 
 
 class Compiler:

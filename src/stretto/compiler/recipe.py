@@ -23,6 +23,7 @@ from stretto.frontends.torch.capture import Capture, Path
 from stretto.frontends.torch.source import Source
 from stretto.graph.aten import Var
 from stretto.runtime.arguments import from_numpy
+from stretto.targets.pytorch.submodule import SUBMODULE
 
 Weights = torch.nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -85,6 +86,11 @@ class Recipe:
             raise StrettoError(
                 f"The new weights lack {_some(missing)}. A compiled model keeps no copy of the old ones, so give "
                 "them all, as in `model.state_dict() | changes`."
+            )
+        for node in (node for path in self.captured.paths for node in path.graph.walk() if node.op is SUBMODULE):
+            raise StrettoError(
+                f"Submodule '{node.args[0].callee.name}' runs as Python, on a copy that a swap does not reach. "
+                "Compile the new model itself."
             )
         for name, old in self.captured.tested.items():
             new = self.value(Var(old.dtype, tuple(old.shape), name=name), given)

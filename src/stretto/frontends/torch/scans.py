@@ -30,12 +30,12 @@ def as_loop(
     length, before, count = tables[0].shape[0], list[Node](), len(tables if folds else first)
     states, rows = body.inputs[:count], body.inputs[count : count + len(tables)]
     made = body.outputs if folds else body.outputs[count:]
+    stacks = (Var(var.dtype, (length, *var.shape)) for var in made)
+    blanks = [call(before, aten.zeros.default, list(x.shape), dtype=x.dtype, like=x) for x in stacks]
     if folds:
-        first = [call(before, aten.select.int, x, 0, 0, like=row) for x, row in zip(tables, rows, strict=True)]
-        blanks = tables
-    else:
-        stacks = (Var(var.dtype, (length, *var.shape)) for var in made)
-        blanks = [call(before, aten.zeros.default, list(x.shape), dtype=x.dtype, like=x) for x in stacks]
+        zero = Var.constant(torch.zeros((), dtype=torch.int64, device="cpu"))
+        first = [call(before, aten.index.Tensor, x, [zero], like=row) for x, row in zip(tables, rows, strict=True)]
+        blanks = [call(before, aten.index_put.default, x, [zero], y, like=x) for x, y in zip(blanks, first, strict=True)]
     start = call(before, aten.scalar_tensor.default, int(folds), dtype=torch.int64, like=Var(torch.int64, ()))
     carried = [start, *first, *blanks]
 

@@ -92,7 +92,7 @@ class _Notes:
         self.tree = LEAF
         self.changes_python = self.in_model = False
         self.interceptor = Interceptor()
-        self.values = Values(source.module, self.translate)
+        self.values = Values(source.module, self.translate, self.interceptor.rebindings)
         # Export records no casts for an autocast around it, but does for one that it sees being entered.
         self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
 

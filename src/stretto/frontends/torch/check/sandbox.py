@@ -14,7 +14,7 @@ aten = torch.ops.aten
 SEED = 0x57E770
 """That of the CPU's generator, while the model has not set its own."""
 _KNOWN: tuple[str, ...] = ("aten::", "prim::", "prims::", "profiler::", "quantized_decomposed::", "torchvision::nms")
-_KNOWN += ("stretto::batched_nms", "stretto::packed_rnn")
+_KNOWN += ("stretto::batched_nms", "stretto::packed_rnn", "stretto_python::")
 _UNSET = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 _INDICES = ("index", "indices", "target", "targets", "offsets", "repeats", "sorter", "lengths")
 _ASSERTING = (

@@ -1,5 +1,6 @@
 """Library functions that tracing cannot follow, and the equivalents that are traced in their place."""
 
+import inspect
 import sys
 import threading
 import types
@@ -39,7 +40,7 @@ def equivalents() -> Iterator[None]:
     with ExitStack() as scopes:
         for (module, name), equivalent in _EQUIVALENTS.items():
             try:
-                function = attrgetter(name)(sys.modules[module])
+                function = inspect.unwrap(attrgetter(name)(sys.modules[module]))
             except (KeyError, AttributeError):  # The model has not imported it, or this release lacks it.
                 continue
             if isinstance(function, types.FunctionType) and not function.__closure__:

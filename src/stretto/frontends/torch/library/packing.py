@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.rnn import PackedSequence
 
 from stretto import compat
@@ -94,9 +95,12 @@ def pad(
         torch._check(longest >= 1)
         torch._check(longest <= steps)
         x = x.index_select(0, torch.arange(longest, device=x.device))
-    elif not torch.fx.experimental.symbolic_shapes.statically_known_true(total_length == steps):
-        if not torch.fx.experimental.symbolic_shapes.statically_known_true(total_length >= steps):
-            torch._check(lengths.max().item() <= total_length)
+    elif not statically_known_true(total_length == steps):
+        filled: Any = steps
+        if not statically_known_true(total_length >= steps):
+            filled = lengths.max().item()
+            # A plain `<=` would only narrow the number's range, which no call tests if the engine alone uses it.
+            torch._check(torch.sym_max(filled, total_length) == total_length)
         places = torch.arange(total_length, device=x.device)
-        x = _filled(x.index_select(0, places.clamp(max=steps - 1)), (places < steps)[:, None], padding_value)
+        x = _filled(x.index_select(0, places.clamp(max=steps - 1)), (places < filled)[:, None], padding_value)
     return x.transpose(0, 1) if batch_first else x, _reordered(lengths, 0, sequence.unsorted_indices).cpu()

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.frontends.torch.lines import users_line
+from stretto.frontends.torch.rebinding import Rebindings
 from stretto.frontends.torch.values.history import Unknown
 from stretto.frontends.torch.values.ranges import Range, Ranges, product
 from stretto.frontends.torch.values.stored_sizes import is_small, stored_sizes
@@ -42,10 +43,11 @@ def _named(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 class Values(TorchFunctionMode):
-    def __init__(self, model: torch.nn.Module, translate: Callable[[Any], Any]) -> None:
+    def __init__(self, model: torch.nn.Module, translate: Callable[[Any], Any], rebindings: Rebindings) -> None:
         """Made before export swaps the model's weights for fakes, and entered after."""
         super().__init__()
         self._model, self._translate, self._real = model, translate, _named(model)
+        self._rebindings = rebindings
         self.tested: dict[str, Tensor] = {}
         """The weights and buffers whose values decided what Python did, with those values."""
         self._lines: dict[str, str] = {}
@@ -65,6 +67,7 @@ class Values(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or func not in _WATCHED:
             return func(*args, **kwargs)
+        args, kwargs = self._rebindings.current((args, kwargs))
         if func in _MAKERS or func in _SHAPERS:
             kept = int(func in _SHAPERS)
             options = kwargs | {name: self._as_sizes(kwargs[name]) for name in ("size", "steps") if name in kwargs}

@@ -95,6 +95,10 @@ class Ranges:
                 return _whole(of(x))
             case "add" | "sub", (x, y, alpha):
                 return _each(operator.add, of(x), product(of(y), of(alpha if name == "add" else -alpha)))
+            case "rsub", (x, y, alpha):
+                return _each(operator.add, of(y), product(of(x), of(-alpha)))
+            case "neg", (x,):
+                return product(of(x), (-1, -1))
             case "mul", (x, y):
                 return product(of(x), of(y))
             case "div" | "floor_divide", (x, y, *mode) if of(y)[0] > 0:
