@@ -42,3 +42,10 @@ def test_associative_scan():
         return associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, b), 1)
 
     check(model, (torch.rand(2, 5), torch.randn(2, 5)))
+
+
+def test_scan_along_another_axis():
+    def model(x):
+        return scan(lambda state, row: (state * 0.5 + row, state - row), x[:, 0].clone(), x, dim=1)
+
+    check(model, torch.randn(2, 5, 3), torch.randn(2, 8, 3), shapes=["2,2..9,3"])
