@@ -179,6 +179,13 @@ def narrow_size(size: Any, low: float, high: float) -> None:
     upper = min(old.upper, int(high)) if math.isfinite(high) else old.upper
     if lower <= upper:  # With one value left, the symbol would vanish from some places and not from others.
         ranges[symbol] = type(old)(lower, upper + 1 if lower == upper else upper)
+        size.node.shape_env._version_counter += 1  # It has cached what it could not prove.
+
+
+def scan(*args: Any, **kwargs: Any) -> Any:
+    from torch._higher_order_ops import scan  # noqa: PLC0415 (slow, and loading needs none)
+
+    return scan(*args, **kwargs)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -17,7 +17,11 @@ from tests.harness import GPU, Fn, assert_same, check
 
 def candidates(count):
     corners = torch.rand(count, 2) * 20 - 10
-    return torch.cat([corners, corners + 2 + torch.rand(count, 1) * 9], 1), torch.rand(count), torch.randint(3, (count,))
+    return (
+        torch.cat([corners, corners + 2 + torch.rand(count, 1) * 9], 1),
+        torch.rand(count),
+        torch.randint(3, (count,)),
+    )
 
 
 def test_batched_nms_by_either_of_its_methods_and_saved():

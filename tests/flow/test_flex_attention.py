@@ -52,7 +52,9 @@ def test_block_masks_that_the_model_keeps():
 
 
 def test_what_cannot_be_followed_is_refused():
-    blocks = BlockMask.from_kv_blocks(torch.ones(1, 1, 1, dtype=torch.int32), torch.zeros(1, 1, 1, 1, dtype=torch.int32))
+    blocks = BlockMask.from_kv_blocks(
+        torch.ones(1, 1, 1, dtype=torch.int32), torch.zeros(1, 1, 1, 1, dtype=torch.int32)
+    )
     with pytest.raises(stretto.StrettoError, match="no `mask_mod`"):
         stretto.compile(Fn(lambda x: flex_attention(x, x, x, block_mask=blocks)), (heads(128),))
     with pytest.raises(stretto.StrettoError, match="not pointwise"):

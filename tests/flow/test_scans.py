@@ -39,9 +39,9 @@ def test_map():
 
 def test_associative_scan():
     def model(a, b):
-        return associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, b), 1)
+        return associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, b), 1, True, "generic")
 
-    check(model, (torch.rand(2, 5), torch.randn(2, 5)))
+    check(model, *[(torch.rand(2, n), torch.randn(2, n)) for n in (5, 9)], shapes=["2,n=2..9"] * 2)
 
 
 def test_scan_along_another_axis():

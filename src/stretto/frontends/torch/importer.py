@@ -208,10 +208,10 @@ class Importer:
         remaining = iter(results)
         return [None if fake is None else self._as_declared(next(remaining), fake, origin) for fake in fakes]
 
-    def _scan(self, node: fx.Node, module: Any, first: Any, tables: Any, fixed: Any, folds: bool = False) -> list[Any]:
+    def _scan(self, node: fx.Node, module: Any, first: Any, tables: Any, fixed: Any) -> list[Any]:
         origin, rows = self._origin(node), [Var(table.dtype, table.shape[1:]) for table in tables]
-        body = self._block(module, [*(rows if folds else first), *rows], list(fixed), origin)
-        nodes, results = as_loop(body, list(first), list(tables), list(filter(_is_passed, fixed)), origin, folds)
+        body = self._block(module, [*first, *rows], list(fixed), origin)
+        nodes, results = as_loop(body, list(first), list(tables), list(filter(_is_passed, fixed)), origin)
         self._nodes += nodes
         remaining = iter(results)
         return [None if fake is None else next(remaining) for fake in leaves(node.meta["val"])]
@@ -229,8 +229,8 @@ class Importer:
             return self._control(node, args)
         if name == "scan":
             return self._scan(node, *args[:4])
-        if name in ("map_impl", "associative_scan"):
-            return self._scan(node, args[0], [], *args[1:3], folds=name == "associative_scan")
+        if name == "map_impl":
+            return self._scan(node, args[0], [], *args[1:3])
         if name == "auto_functionalized":
             return self._writing_op(node, args[0], kwargs)
         if name not in _SCOPES:

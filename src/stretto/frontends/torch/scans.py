@@ -1,4 +1,4 @@
-"""Restates `scan`, `associative_scan` and `map` as a loop over a counter, which the rest of the compiler knows."""
+"""Restates `scan` and `map` as a loop over a counter, which the rest of the compiler knows."""
 
 from typing import Any
 
@@ -14,12 +14,11 @@ def _like(variables: Any) -> list[Var]:
 
 
 def as_loop(
-    body: AtenGraph, first: list[Var], tables: list[Var], others: list[Var], origin: Origin, folds: bool = False
+    body: AtenGraph, first: list[Var], tables: list[Var], others: list[Var], origin: Origin
 ) -> tuple[list[Node], list[Var]]:
     """The nodes, and their results: the last states, and then each other output of `body` for every row.
 
-    `body` takes the states, a row of each table, and `others`. If it `folds`, the states are its outputs too,
-    and begin as the first rows.
+    `body` takes the states, a row of each table, and `others`.
     """
 
     def call(nodes: list[Node], op: Any, *args: Any, like: Var, **kwargs: Any) -> Var:
@@ -27,16 +26,12 @@ def as_loop(
         nodes.append(Node.call(op, *args, result=result, origin=origin, **kwargs))
         return result
 
-    length, before, count = tables[0].shape[0], list[Node](), len(tables if folds else first)
+    length, before, count = tables[0].shape[0], list[Node](), len(first)
     states, rows = body.inputs[:count], body.inputs[count : count + len(tables)]
-    made = body.outputs if folds else body.outputs[count:]
+    made = body.outputs[count:]
     stacks = (Var(var.dtype, (length, *var.shape)) for var in made)
     blanks = [call(before, aten.zeros.default, list(x.shape), dtype=x.dtype, like=x) for x in stacks]
-    if folds:
-        zero = Var.constant(torch.zeros((), dtype=torch.int64, device="cpu"))
-        first = [call(before, aten.index.Tensor, x, [zero], like=row) for x, row in zip(tables, rows, strict=True)]
-        blanks = [call(before, aten.index_put.default, x, [zero], y, like=x) for x, y in zip(blanks, first, strict=True)]
-    start = call(before, aten.scalar_tensor.default, int(folds), dtype=torch.int64, like=Var(torch.int64, ()))
+    start = call(before, aten.scalar_tensor.default, 0, dtype=torch.int64, like=Var(torch.int64, ()))
     carried = [start, *first, *blanks]
 
     (place,), histories, own_tables = _like([start]), _like(blanks), _like(tables)
@@ -54,4 +49,4 @@ def as_loop(
     goes_on = call(nodes, aten.lt.Scalar, tested[0], length, like=Var(torch.bool, ()))
     test, results = AtenGraph(tuple(tested), tuple(nodes), (goes_on,)), _like(carried)
     loop = Node(WHILE_LOOP, (test, step, carried, [*tables, *others]), tuple(results), origin)
-    return [*before, loop], results[1 + count * folds :]
+    return [*before, loop], results[1:]

@@ -98,7 +98,9 @@ class _Callee:
         expected, on_meta = self._expected(_sizes(tensors, numbers)), tensors[0].is_meta
         sizes = iter([torch.library.get_ctx().new_dynamic_size() if size is None else size for size in expected])
         return [
-            torch.empty([next(sizes) for _ in range(kind.rank)], dtype=kind.dtype, device="meta" if on_meta else kind.device)
+            torch.empty(
+                [next(sizes) for _ in range(kind.rank)], dtype=kind.dtype, device="meta" if on_meta else kind.device
+            )
             for kind in _kinds(self.gives)
         ]
 

@@ -11,12 +11,30 @@ from typing import Any
 
 import torch
 
+from stretto import compat
 from stretto.frontends.torch.library import detection, flex, packing
 
 
 def _is_declared_causal(original: Any, mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     """The original also compares the mask with a causal one, only to pick a faster kernel."""
     return is_causal is True
+
+
+def _in_sequence(
+    original: Any, combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> Any:
+    """`associative_scan` as a `scan`. Its own tree of steps would fix the length."""
+    each = compat.pytree.tree_map
+
+    def step(state: Any, row: Any) -> Any:
+        started, before = state
+        after = each(lambda joined, own: torch.where(started, joined, own), combine_fn(before, row), row)
+        return (torch.ones_like(started), each(torch.clone, after)), after
+
+    rows = each(lambda x: x.movedim(dim, 0).contiguous(), xs)
+    started = compat.pytree.tree_leaves(rows)[0].new_zeros((), dtype=torch.bool)
+    _, results = compat.scan(step, (started, each(lambda x: x[0].clone(), rows)), rows, reverse=reverse)
+    return each(lambda x: x.movedim(0, dim), results)
 
 
 _EQUIVALENTS: dict[tuple[str, str], Callable[..., Any]] = {
@@ -27,6 +45,7 @@ _EQUIVALENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch.nn.utils.rnn", "pad_packed_sequence"): packing.pad,
     ("torch.nn.attention.flex_attention", "flex_attention"): flex.attention,
     ("torch.nn.attention.flex_attention", "create_block_mask"): flex.block_mask,
+    ("torch._higher_order_ops.associative_scan", "associative_scan"): _in_sequence,
     ("torchvision.ops.boxes", "batched_nms"): detection.batched_nms,
     ("torchvision.ops.poolers", "_multiscale_roi_align"): detection.align_by_level,
     ("torchvision.ops.poolers", "_infer_scale"): detection.level_scale,

@@ -129,4 +129,6 @@ class Values(TorchFunctionMode):
         else:
             low, high = ranges.of(node)
         for size in made:
-            compat.narrow_size(size, low if abs(low) <= MAX_BOUND else -math.inf, high if abs(high) <= MAX_BOUND else math.inf)
+            compat.narrow_size(
+                size, low if abs(low) <= MAX_BOUND else -math.inf, high if abs(high) <= MAX_BOUND else math.inf
+            )

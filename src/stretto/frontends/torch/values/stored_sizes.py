@@ -1,6 +1,6 @@
 """Follows sizes through a small tensor of integers, so that they come out as the sizes that went in.
 
-    height, width = torch.tensor([x.shape[2:] for x in levels])[0].tolist()
+height, width = torch.tensor([x.shape[2:] for x in levels])[0].tolist()
 """
 
 import operator

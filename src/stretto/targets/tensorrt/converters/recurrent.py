@@ -142,4 +142,6 @@ def packed_rnn(
     layers: int,
     bidirectional: bool,
 ) -> list[Value]:
-    return _network(_CELLS[mode], x, states, weights, has_biases, layers, 0, False, bidirectional, False, lengths=lengths)
+    return _network(
+        _CELLS[mode], x, states, weights, has_biases, layers, 0, False, bidirectional, False, lengths=lengths
+    )
