@@ -12,7 +12,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign, batched_nms
 
 import stretto
-from tests.harness import GPU, Fn, assert_same, check
+from tests.harness import GPU, assert_same, check
 
 
 def candidates(count):

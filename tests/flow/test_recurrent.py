@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import stretto
-from tests.harness import TF32, Fn, check
+from tests.harness import TF32, check
 
 
 class Together(nn.ModuleList):

@@ -83,8 +83,8 @@ class _Encoder:
                 return {"$": "numpy", "dtype": value.dtype.name, "value": self(value.item())}
             case Handle():
                 raise StrettoError(
-                    f"The model cannot be saved: submodule '{value.callee.name}' runs as Python, and a saved file holds "
-                    "no code. Make that part a `torch.library` op, or compile the model in each process that uses it."
+                    f"The model cannot be saved: submodule '{value.callee.name}' runs as Python, and a saved file "
+                    "holds no code. Make that part a `torch.library` op, or compile the model in each process."
                 )
             case float():
                 return {"$": "float", "value": repr(float(value))}

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor

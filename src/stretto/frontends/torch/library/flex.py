@@ -24,7 +24,7 @@ class _BlockMask(NamedTuple):
 
 
 def block_mask(
-    original: Any, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, *_: Any, **__: Any  # noqa: N803
+    original: Any, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, *_: Any, **__: Any
 ) -> _BlockMask:  # fmt: skip
     """Which blocks are empty only saves time, so it is not worked out."""
     return _BlockMask(mask_mod, (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN), torch.empty(0))
@@ -55,10 +55,7 @@ class _Pointwise(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if not any(id(leaf) in self._grids for leaf in leaves([args, *kwargs.values()])):
             return func(*args, **kwargs)
-        if name == "__getitem__":
-            result = _PartlyIndexed(args[0])[args[1]]
-        else:
-            result = func(*args, **kwargs)
+        result = _PartlyIndexed(args[0])[args[1]] if name == "__getitem__" else func(*args, **kwargs)
         if isinstance(result, Tensor) and not name.startswith("new_"):
             if result.ndim != _RANK:
                 raise TypeError(f"a function given to flex_attention calls `{name}`, which is not pointwise")
@@ -71,7 +68,7 @@ def _everywhere(function: Any, *grids: Tensor) -> Any:
         return function(*grids)
 
 
-def attention(  # noqa: PLR0913
+def attention(
     original: Any,
     query: Tensor,
     key: Tensor,

@@ -1,7 +1,7 @@
 """Packed sequences, traced as the padded batches that they came from.
 
-A `PackedSequence` gets its true `data` and `batch_sizes`, whose lengths the data decides. Each also remembers its padded
-form, which is all that networks and `pad` read. So the graph keeps the true ones only if the model itself uses them.
+A `PackedSequence` gets its true `data` and `batch_sizes`, whose lengths the data decides. Each also remembers its
+padded form, which is all that networks and `pad` read. So the graph keeps the true ones only if the model uses them.
 """
 
 from typing import Any

@@ -12,7 +12,7 @@ from stretto.graph.aten import full_arguments, leaves, map_leaves
 aten = torch.ops.aten
 
 
-class Unknown(Exception):  # noqa: N818
+class Unknown(Exception):
     """The ops do not tell."""
 
 

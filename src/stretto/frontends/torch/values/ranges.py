@@ -65,7 +65,7 @@ class Ranges:
             self._found[value] = _in_type(limits, actual.dtype)
         return self._found[value]
 
-    def _derived(self, node: Any, depth: int) -> Range:  # noqa: PLR0911, PLR0912
+    def _derived(self, node: Any, depth: int) -> Range:
         def of(value: Any, absent: float = 0) -> Range:
             return (absent, absent) if value is None else self.of(value, depth)
 
