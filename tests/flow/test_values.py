@@ -46,22 +46,24 @@ def test_fake_quantize_modules():
 class Initialized(nn.Module):
     """Takes its offset from the first batch that it sees."""
 
-    def __init__(self):
+    def __init__(self, read):
         super().__init__()
+        self.read = read
         self.register_buffer("ready", torch.tensor(0))
         self.register_buffer("offset", torch.zeros(3))
         self.eval()
 
     def forward(self, x):
-        if not self.ready:
+        if not self.read(self.ready):
             self.offset.copy_(x.mean(0))
             self.ready.fill_(1)
         return x - self.offset
 
 
-def test_a_tested_buffer_must_not_change():
-    model, x, file = Initialized(), torch.randn(4, 3), io.BytesIO()
-    with pytest.raises(stretto.StrettoError, match=r"tests 'ready' in Python .*if not self.ready"):
+@pytest.mark.parametrize("read", [bool, int, lambda flag: flag.item() == 1])
+def test_a_tested_buffer_must_not_change(read):
+    model, x, file = Initialized(read), torch.randn(4, 3), io.BytesIO()
+    with pytest.raises(stretto.StrettoError, match=r"tests 'ready' in Python \(.*test_values.py"):
         stretto.compile(model, (x,))
     model(x)
     check(model, x).save(file)
@@ -69,7 +71,7 @@ def test_a_tested_buffer_must_not_change():
     fast.swap_weights(model.state_dict() | {"offset": torch.ones(3)})
     torch.testing.assert_close(fast(x).cpu(), x - 1)
     with pytest.raises(stretto.StrettoError, match="tests 'ready'"):
-        fast.swap_weights(Initialized())
+        fast.swap_weights(Initialized(read))
 
 
 def written_through_a_view(x):

@@ -62,7 +62,7 @@ def equivalents() -> Iterator[None]:
                 function = inspect.unwrap(attrgetter(name)(sys.modules[module]))
             except (KeyError, AttributeError):  # The model has not imported it, or this release lacks it.
                 continue
-            if isinstance(function, types.FunctionType) and not function.__closure__:
+            if isinstance(function, types.FunctionType) and not function.__closure__ and not is_replaced(function):
                 scopes.enter_context(_replaced(function, equivalent))
         yield
 
@@ -71,13 +71,14 @@ def _forwarding(*args: Any, _stretto_target: Any, **kwargs: Any) -> Any:
     return _stretto_target(*args, **kwargs)
 
 
+def is_replaced(function: types.FunctionType) -> bool:
+    return function.__code__ is _forwarding.__code__
+
+
 @contextmanager
 def _replaced(function: types.FunctionType, equivalent: Callable[..., Any]) -> Iterator[None]:
     """Within this thread. The function's code is swapped, since a model may have imported it under any name."""
     code, defaults, thread = function.__code__, function.__kwdefaults__, threading.get_ident()
-    if code is _forwarding.__code__:
-        yield
-        return
     original = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
     original.__kwdefaults__ = defaults
 

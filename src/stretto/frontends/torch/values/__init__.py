@@ -51,6 +51,9 @@ class Values(TorchFunctionMode):
         self.tested: dict[str, Tensor] = {}
         """The weights and buffers whose values decided what Python did, with those values."""
         self._lines: dict[str, str] = {}
+        self.reads_weights = False
+        """Whether `.item()` gives a weight's present value. That rules out changing it, so it is a second attempt."""
+        self.has_read = False
 
     def __enter__(self) -> Any:
         self._fakes = _named(self._model)
@@ -77,9 +80,11 @@ class Values(TorchFunctionMode):
             if node and func in _READS and is_small(args[0]) and (func is Tensor.tolist or args[0].numel() == 1):
                 found = stored_sizes(node)
                 return found if func is Tensor.tolist else next(leaves(found))
-            if node and func in _TESTS:
+        with suppress(Unknown):
+            if node and (func in _TESTS or (func in _READS and self.reads_weights)):
                 return self._test(func, args[0], node)
         result = func(*args, **kwargs)
+        self.has_read = self.has_read or func in _READS
         if node:
             self._bound(func, args, kwargs, result, node)
         return result
@@ -94,7 +99,7 @@ class Values(TorchFunctionMode):
 
     def _test(self, func: Any, x: Tensor, node: Any) -> Any:
         with suppress(Unknown):
-            if is_small(x) and x.numel() == 1:
+            if func in _TESTS and is_small(x) and x.numel() == 1:
                 return (bool if func is Tensor.__bool__ else int)(next(leaves(stored_sizes(node))))
         weights = {compat.traced_node(self._fakes.get(name)): (name, data) for name, data in self._real.items()}
         value, read = from_weights(node, weights)
