@@ -50,6 +50,8 @@ _EQUIVALENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torchvision.ops.poolers", "_multiscale_roi_align"): detection.align_by_level,
     ("torchvision.ops.poolers", "_infer_scale"): detection.level_scale,
     ("torchvision.models.detection._utils", "BoxCoder.decode"): detection.decode,
+    ("torchvision.models.detection.transform", "GeneralizedRCNNTransform.batch_images"): detection.batch_images,
+    ("torchvision.models.detection.anchor_utils", "AnchorGenerator.set_cell_anchors"): detection.set_cell_anchors,
 }
 """By module and name. Each is given the original, and then the call's arguments."""
 

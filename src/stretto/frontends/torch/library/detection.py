@@ -1,8 +1,10 @@
-"""The parts of torchvision's detectors that ask how many boxes there are, which only the data decides."""
+"""The parts of torchvision's detectors that ask how many boxes there are, or that are slow to trace."""
 
+from functools import reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.targets.pytorch.library import BATCHED_NMS
@@ -36,10 +38,23 @@ def align_by_level(
 ) -> Any:
     if len(levels) == 1 or scales is None or mapper is None:
         return original(levels, boxes, size, sampling_ratio, scales, mapper)
-    regions = torch.cat([torch.nn.functional.pad(own, (1, 0), value=image) for image, own in enumerate(boxes)])
+    regions = torch.cat([F.pad(own, (1, 0), value=image) for image, own in enumerate(boxes)])
     chosen, pooled = mapper(boxes), levels[0].new_zeros(regions.shape[0], levels[0].shape[1], *size)
     for level, (features, scale) in enumerate(zip(levels, scales, strict=False)):
         rows = (chosen == level).nonzero()[:, 0]
         part = torch.ops.torchvision.roi_align(features, regions[rows], scale, *size, sampling_ratio, False)
         pooled = pooled.index_put((rows,), part.to(pooled.dtype))
     return pooled
+
+
+def batch_images(original: Any, self: Any, images: list[Tensor], size_divisible: int = 32) -> Tensor:
+    """The original writes into slices, which would have the whole detector traced a second time without writes."""
+    longest = (reduce(torch.sym_max, (image.shape[axis] for image in images)) for axis in (1, 2))
+    height, width = ((size + size_divisible - 1) // size_divisible * size_divisible for size in longest)
+    return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images])
+
+
+def set_cell_anchors(original: Any, self: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """The original stores new tensors at each call, which would pass for a table that grows."""
+    if any((anchors.dtype, anchors.device) != (dtype, device) for anchors in self.cell_anchors):
+        original(self, dtype, device)
