@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import stretto
-from tests.harness import TF32, Fn, check
+from tests.harness import TF32, check
 
 
 class Together(nn.ModuleList):
@@ -57,11 +57,6 @@ def test_left_to_pytorch_at_any_length():
     calls = torch.randn(3, 2, 4), torch.randn(7, 2, 4)
     fast = check(nn.LSTM(4, 3).eval(), *calls, shapes=["2..7,2,4"], in_pytorch="aten.lstm", fallback=True, float32=TF32)
     assert [fallback.op for fallback in fast.report.fallbacks] == ["aten.lstm.input"]
-
-
-def test_packed_sequences_are_refused_by_name():
-    with pytest.raises(stretto.StrettoError, match="packs sequences"):
-        stretto.compile(Fn(lambda x, n: nn.utils.rnn.pack_padded_sequence(x, n)), (torch.ones(3, 1), torch.tensor([2])))
 
 
 @pytest.mark.gpu

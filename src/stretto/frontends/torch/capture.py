@@ -8,7 +8,7 @@ get a graph of their own; if the model itself fails there, calls at those sizes 
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -50,6 +50,8 @@ class Capture:
     """Whether a call changes something that is no tensor of a graph's, such as a counter or a cache."""
     kept: frozenset[str] = frozenset()
     """The attributes in which a call leaves new tensors."""
+    tested: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The weights and buffers whose values decided what Python did, with those values."""
 
 
 @dataclass
@@ -106,10 +108,11 @@ def _capture(source: Source, max_traces: int, grown: Callable[[], Capture | None
         domain = Domain(symbols, start)
         first = traced(start)
     if not symbols:
-        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python, first.kept)
+        return Capture([Path(first.graph, first.tree, True)], [], first.changes_python, first.kept, first.tested)
 
     regions = [_region(first, start, domain)]
     refusals: list[tuple[Condition, str]] = []
+    tested = dict(first.tested)
     settled = domain.where(regions[0].condition) | _given_up(source, regions[0], domain)
     for traces in range(1, max_traces + 1):
         if settled.all():
@@ -127,6 +130,7 @@ def _capture(source: Source, max_traces: int, grown: Callable[[], Capture | None
             continue
         if new.trace.kept and (better := grown()):
             return better
+        tested |= new.trace.tested
         covered = domain.where(new.condition)
         for old in regions:
             # An earlier region has the first claim, so it would also take sizes that a later one has settled.
@@ -143,8 +147,13 @@ def _capture(source: Source, max_traces: int, grown: Callable[[], Capture | None
     paths = [_path(region, domain) for region in regions]
     state = {var.name: value for path in paths for var, value in path.graph.state.items()}
     paths = [replace(path, graph=_with_state(path.graph, state)) for path in paths]
+    for name in tested.keys() & state.keys():
+        raise StrettoError(
+            f"The model tests '{name}' in Python at some sizes, and changes it at others. "
+            "Use `torch.where` or `torch.cond` for the test."
+        )
     kept = frozenset(name for region in regions for name in region.trace.kept)
-    return Capture(paths, refusals, any(region.trace.changes_python for region in regions), kept)
+    return Capture(paths, refusals, any(region.trace.changes_python for region in regions), kept, tested)
 
 
 def _with_state(graph: AtenGraph, state: dict[str, torch.Tensor]) -> AtenGraph:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from stretto.frontends.torch.arithmetic import STAND_INS
+from stretto.frontends.torch.library import is_replaced
 from stretto.frontends.torch.lines import is_users
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -81,7 +82,9 @@ class Conversions:
                 return False
             self._files.add(id(scope))
             functions = (f for f in gc.get_referrers(scope) if type(f) is FunctionType and f.__globals__ is scope)
-            self._codes |= {function: _redirected(function.__code__, scope) for function in functions}
+            # One that has an equivalent holds Stretto's code for now, and must not be left with it.
+            own = (function for function in functions if not is_replaced(function))
+            self._codes |= {function: _redirected(function.__code__, scope) for function in own}
             return True
         return False
 

@@ -23,11 +23,13 @@ from stretto.frontends.torch.conversions import Conversions
 from stretto.frontends.torch.encoders import padded_rows_zeroed
 from stretto.frontends.torch.importer import Importer
 from stretto.frontends.torch.intercept import Interceptor
+from stretto.frontends.torch.library import equivalents
 from stretto.frontends.torch.lines import MODEL, is_users
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import PLAIN, Source
 from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
+from stretto.frontends.torch.values import Values
 from stretto.graph import sizes
 from stretto.graph.aten import AtenGraph, Node, data_dependent_symbols
 from stretto.graph.sizes import Condition, Expr, Point, Size
@@ -61,6 +63,8 @@ class Trace:
     """The decisions that took a size as a Python number, with that size. Each of its values is another path."""
     changes_python: bool
     """Whether the call left something changed that is no tensor of the graph's, such as a counter or a cache."""
+    tested: dict[str, torch.Tensor]
+    """The weights and buffers whose values decided what Python did, with those values."""
     kept: frozenset[str]
     """The attributes in which it left new tensors."""
 
@@ -105,6 +109,7 @@ class _Notes:
         self.tree = LEAF
         self.changes_python = self.in_model = False
         self.interceptor = Interceptor()
+        self.values = Values(source.module, self.translate, self.interceptor.rebindings)
         # Export records no casts for an autocast around it, but does for one that it sees being entered.
         self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
 
@@ -124,6 +129,8 @@ class _Notes:
             if self.autocast:
                 scopes.enter_context(torch.autocast(self.source.device.type, self.autocast))
             scopes.enter_context(self.interceptor)
+            scopes.enter_context(self.values)
+            scopes.enter_context(equivalents())
             scopes.enter_context(padded_rows_zeroed())
             self.in_model = True
             self.tree = Tree.of(self.source.call_with(arguments), self.outputs)
@@ -303,15 +310,23 @@ def trace(source: Source, point: Point, watcher: Callable[[], Watcher | None] = 
     return _trace(replace(source, conversions=None), point, watcher())
 
 
-def _trace(source: Source, point: Point, watch: Watcher | None) -> Trace:
+def _trace(source: Source, point: Point, watch: Watcher | None, reads_weights: bool = False) -> Trace:
     recorder = _Recorder(source)
     recorder.notes.watch = watch
     notes, translate = recorder.notes, recorder.notes.translate
-    recorded, program = _export(recorder, point)
+    notes.values.reads_weights = reads_weights
+    try:
+        recorded, program = _export(recorder, point)
+    except ExportError as error:
+        if reads_weights or not notes.values.has_read or "DataDependent" not in error.cause:
+            raise
+        return _trace(source, point, watch, reads_weights=True)
     importer = Importer(translate, notes.interceptor.minds_layout)
     graph = importer.program(program)
     calls = tuple(importer.every_call(recorded)) if point else ()
     notes.attributes.refuse_lost_state(graph)
+    replaced = {path.removeprefix("self.") for path in notes.attributes.replaced}
+    notes.values.refuse_changes({var.name for var in graph.state} | replaced)
     traced_inputs, traced_outputs = iter(graph.inputs), iter(graph.outputs)
     inputs = tuple(next(traced_inputs) if _is_traced(spec) else None for spec in source.signature.inputs)
     outputs = tuple(next(traced_outputs) if isinstance(leaf, _TRACED) else leaf for leaf in notes.outputs)
@@ -360,5 +375,6 @@ def _trace(source: Source, point: Point, watch: Watcher | None) -> Trace:
         calls,
         {defined(fixed): size for fixed, size in numbers.items()},
         notes.changes_python,
+        notes.values.tested,
         notes.kept,
     )
