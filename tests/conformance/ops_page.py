@@ -27,7 +27,8 @@ Stretto has three ways to compile an op, and tries them in this order:
 | float32, float16, bfloat16 | As they are. Reductions, norms and special functions work in float32 inside. |
 | int64, int32, bool | Exact, bitwise operations included. Nothing is narrowed. |
 | int16, int8, uint8 | Carried as int32, and wrapped after each op. |
-| float64 | Not at all: ops on it are left to PyTorch. |
+| complex64 | As pairs of float32. [Fourier transforms](behaviour.md#fourier-transforms) run in the engine too. |
+| float64 | Only in [tables](behaviour.md#tables-in-float64). Other ops on it are left to PyTorch. |
 
 An engine cannot read the sign of a NaN, so `signbit` and `copysign` take every NaN as positive.
 

@@ -55,12 +55,13 @@ TABLE = [
 
     Rule("fallback", "TensorRT has no matrix factorisations",
          "cholesky* geqrf lu lu_solve lu_unpack ormqr svd pinverse triangular_solve logdet norm.nuc matrix_exp "
-         "linalg.det linalg.slogdet linalg.cholesky* linalg.cond linalg.eig* linalg.householder_product linalg.ldl_* "
-         "linalg.qr linalg.lu* linalg.inv* linalg.solve* linalg.matrix_rank* linalg.pinv* linalg.svd* linalg.tensor*"),
+         "linalg.slogdet linalg.cholesky* linalg.cond linalg.eig* linalg.householder_product linalg.ldl_* "
+         "linalg.qr linalg.lu* linalg.solve_* linalg.matrix_rank* linalg.pinv* linalg.svd*"),
     Rule("fallback", "TensorRT has no matrix factorisations", "qr linalg.matrix_sqrth linalg.polar", everywhere=False),
     Rule("fallback", "some orders and powers need singular values or an inverse",
          "linalg.matrix_power linalg.norm* linalg.matrix_norm norm", always=False),
-    Rule("fallback", "TensorRT has no Fourier transform", "fft.*fft fft.*fft2 fft.*fftn stft"),
+    Rule("fallback", "an engine eliminates only in real matrices with a fixed number of rows, up to 8",
+         "linalg.det linalg.inv* linalg.solve linalg.tensor*", always=False),
     Rule("fallback", "TensorRT has no float64", "double cdouble float_power quantile nanquantile"),
     Rule("fallback", "some samples ask for float64",
          "to *.with_dtype zeros_like ones_like full_like new_zeros new_ones new_full", always=False),

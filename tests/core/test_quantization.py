@@ -7,12 +7,13 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines the quantized_decomposed ops.
 import torch.nn.functional as F
 from torch import nn
+from torch.ao import quantization
 
 import stretto
 from benchmarks.timing import relative_error
 from stretto.targets.tensorrt import layers, library
 from tests.core.test_rewrites import layers_of
-from tests.harness import GPU, TF32, Fn, check, sample
+from tests.harness import GPU, TF32, Fn, assert_same, check, sample
 
 decomposed = torch.ops.quantized_decomposed
 both_kinds = pytest.mark.parametrize("kind", ["fp8", "int8"])
@@ -141,3 +142,31 @@ def test_a_models_own_symmetric_int8_layers_run_in_int8(zero, count, precision):
     calls = sample(2, 8, 32), sample(5, 8, 32)
     fast = check(Fn(model), *calls, shapes=["1..5,8,32"], precision=precision, float32=4e-3 if precision else TF32)
     assert len(layers_of(fast, layers.QuantizedMatMul)) == count
+
+
+def after_training(qconfig):
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(32, 16), nn.ReLU(), quantization.DeQuantStub())
+    model.qconfig = qconfig
+    model = quantization.prepare_qat(model)
+    model(sample(64, 32))
+    return model.eval()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+@pytest.mark.parametrize("backend", ["x86", "qnnpack"])
+def test_the_default_qat_op_with_its_observer_off_is_a_plain_rounding(backend):
+    model = after_training(quantization.get_default_qat_qconfig(backend)).apply(quantization.disable_observer)
+    model[1].activation_post_process.disable_fake_quant()
+    model[0].activation_post_process.scale.fill_(9)  # The op works it out again from the observed range.
+    fast = check(model, sample(3, 32), sample(2, 32), sample(8, 32), shapes=["2..8,32"], float32=TF32)
+    other, x = after_training(model.qconfig).apply(quantization.disable_observer), sample(4, 32)
+    other[1].activation_post_process.disable_fake_quant()
+    fast.swap_weights(other)
+    assert_same(fast(x), other(x).detach(), TF32)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_an_observer_that_is_on_keeps_observing_in_pytorch():
+    model = after_training(quantization.get_default_qat_qconfig("x86"))[0]
+    (fallback,) = check(model, sample(3, 32) * 9, sample(3, 32) * 30, fallback=True).report.fallbacks
+    assert "disable_observer" in fallback.reason

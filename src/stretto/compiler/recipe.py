@@ -21,7 +21,7 @@ from stretto.compiler.options import Options
 from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.capture import Capture, Path
 from stretto.frontends.torch.source import Source
-from stretto.graph.aten import Var
+from stretto.graph.aten import AtenGraph, Var
 from stretto.runtime.arguments import from_numpy
 
 Weights = torch.nn.Module | Mapping[str, Any] | str | os.PathLike[str]
@@ -92,7 +92,12 @@ class Recipe:
             data = None if var in updated else self.value(var, given)
             return var if data is None else replace(var, data=data)
 
-        return rewritten(self.captured, Var, put)
+        captured, first = rewritten(self.captured, Var, put), self.buffers(given)
+
+        def restarted(graph: AtenGraph) -> AtenGraph:  # A buffer that calls never really change may become a constant.
+            return replace(graph, state={var: first.get(var.name, data) for var, data in graph.state.items()})
+
+        return replace(captured, paths=[replace(path, graph=restarted(path.graph)) for path in captured.paths])
 
     def buffers(self, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The new values of those buffers that calls update."""

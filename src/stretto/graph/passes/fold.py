@@ -18,10 +18,15 @@ MAX_GROWTH = 4096
 _CPU = torch.device("cpu")
 
 
-def _foldable(node: Node) -> bool:
+def is_computable(node: Node) -> bool:
+    """Whether the node gives tensors that depend on nothing but its arguments."""
     if not isinstance(node.op, compat.OpOverload) or node.op.namespace not in ("aten", "prims", "quantized_decomposed"):
         return False
-    if node.random or node.refusal or "empty" in node.op.name() or len(node.outputs) != len(node.results):
+    return not (node.random or node.refusal) and len(node.outputs) == len(node.results)
+
+
+def _foldable(node: Node) -> bool:
+    if not is_computable(node) or "empty" in node.op.name():
         return False
     if any(var.data is None for var in node.inputs) or symbols_in((node.args, node.results)):
         return False

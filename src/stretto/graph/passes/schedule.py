@@ -11,13 +11,16 @@ from stretto.graph.passes.fold import fold_constants
 from stretto.graph.passes.gelu import recognize_gelu
 from stretto.graph.passes.linear import recognize_linears
 from stretto.graph.passes.masks import compact_masks
+from stretto.graph.passes.observers import freeze_observers
 from stretto.graph.passes.precision import lower_precision
 from stretto.graph.passes.projections import join_projections
 from stretto.graph.passes.quantized import recognize_int8, rounds
+from stretto.graph.passes.tables import precompute_tables
 
 
 def optimize(graph: AtenGraph, half: torch.dtype | None, stays_wide: Callable[[Node], bool]) -> AtenGraph:
     """With `half`, float32 is narrowed to it where that is safe, except in nodes that `stays_wide`."""
+    graph = precompute_tables(freeze_observers(graph))
     graph = fold_into_convolutions(fold_constants(graph, keep=rounds), lambda node: None if stays_wide(node) else half)
     graph = recognize_linears(recognize_gelu(graph))
     return fold_constants(lower_precision(graph, half, stays_wide), keep=rounds) if half else graph

@@ -23,7 +23,9 @@ _PARTWISE = frozenset(getattr(aten, name) for name in _PARTWISE_NAMES.split())
 """These move or add up elements, and so treat both parts alike."""
 
 
-def _converts(*ops: Any) -> Callable[[Function], Function]:
+def converts_complex(*ops: Any) -> Callable[[Function], Function]:
+    """As `converts`, for the calls that take or give complex tensors."""
+
     def register(function: Function) -> Function:
         _COMPLEX.update(dict.fromkeys(ops, Converter.of(function)))
         return function
@@ -64,42 +66,42 @@ def _partwise(op: Any, args: Sequence[Any], out: Any) -> list[Any]:
     return [Pair(*parts) for parts in zip(convert("real"), convert("imag"), strict=True)]
 
 
-@_converts(aten.view_as_complex.default)
+@converts_complex(aten.view_as_complex.default)
 def view_as_complex(x: Value) -> Pair:
     return Pair.unpack(x)
 
 
-@_converts(aten.view_as_real.default)
+@converts_complex(aten.view_as_real.default)
 def view_as_real(z: Pair) -> Value:
     return z.pack()
 
 
-@_converts(aten.complex.default)
+@converts_complex(aten.complex.default)
 def from_parts(real: Value, imag: Value, *, out: Var) -> Pair:
     return Pair(real, imag).broadcast(out.shape)
 
 
-@_converts(aten.polar.default)
+@converts_complex(aten.polar.default)
 def polar(length: Value, angle: Value) -> Pair:
     return Pair(length * unary("cos", angle), length * unary("sin", angle))
 
 
-@_converts(aten.real.default)
+@converts_complex(aten.real.default)
 def real(z: Pair) -> Value:
     return z.real
 
 
-@_converts(aten.imag.default)
+@converts_complex(aten.imag.default)
 def imag(z: Pair) -> Value:
     return z.imag
 
 
-@_converts(aten.conj.default, aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)
+@converts_complex(aten.conj.default, aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)
 def conjugate(z: Pair) -> Pair:
     return z.conjugate()
 
 
-@_converts(
+@converts_complex(
     aten.clone.default, aten.contiguous.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default,
     aten.resolve_conj.default, aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other,
     aten._to_copy.default, aten.type_as.default,
@@ -110,22 +112,22 @@ def cast(z: "Pair | Value", *, out: Var) -> "Pair | Value":
     return z.real.to(torch.bool) | z.imag.to(torch.bool) if out.dtype == torch.bool else z.real
 
 
-@_converts(aten.copy.default)
+@converts_complex(aten.copy.default)
 def copy(target: object, source: Any, *, out: Var) -> "Pair | Value":
     return cast(Pair.of(source, torch.float32).broadcast(out.shape), out=out)
 
 
-@_converts(aten.cat.default)
+@converts_complex(aten.cat.default)
 def cat(parts: list[Any], dim: int, *, out: Var) -> list[Any]:
     return _partwise(aten.cat.default, (_pairs(out, *parts), dim), out)
 
 
-@_converts(aten.stack.default)
+@converts_complex(aten.stack.default)
 def stack(parts: list[Any], dim: int, *, out: Var) -> list[Any]:
     return _partwise(aten.stack.default, (_pairs(out, *parts), dim), out)
 
 
-@_converts(aten.where.self)
+@converts_complex(aten.where.self)
 def choose(condition: Value, yes: Any, no: Any, *, out: Var) -> Pair:
     a, b = _pairs(out, yes, no)
     return Pair(where(condition, a.real, b.real), where(condition, a.imag, b.imag))
@@ -137,19 +139,19 @@ def _scaled(z: Pair, factor: Any, out: Var) -> Pair:
     return z if isinstance(factor, int) and factor == 1 else Pair(z.real * factor, z.imag * factor)
 
 
-@_converts(aten.add.Tensor, aten.add.Scalar)
+@converts_complex(aten.add.Tensor, aten.add.Scalar)
 def add(a: Any, b: Any, alpha: Any, *, out: Var) -> Pair:
     a, b = _pairs(out, a, b)
     return a + _scaled(b, alpha, out)  # type: ignore[no-any-return]
 
 
-@_converts(aten.sub.Tensor, aten.sub.Scalar)
+@converts_complex(aten.sub.Tensor, aten.sub.Scalar)
 def subtract(a: Any, b: Any, alpha: Any, *, out: Var) -> Pair:
     a, b = _pairs(out, a, b)
     return a - _scaled(b, alpha, out)  # type: ignore[no-any-return]
 
 
-@_converts(aten.mul.Tensor, aten.mul.Scalar)
+@converts_complex(aten.mul.Tensor, aten.mul.Scalar)
 def multiply(a: Any, b: Any, *, out: Var) -> Pair:
     a, b = (a, b) if isinstance(a, Pair | complex) else (b, a)
     return _scaled(_pairs(out, a)[0], b, out)
@@ -162,7 +164,7 @@ def _shrunk(z: Pair) -> tuple[Value, Pair]:
     return scale, Pair(z.real / scale, z.imag / scale)
 
 
-@_converts(aten.div.Tensor, aten.div.Scalar)
+@converts_complex(aten.div.Tensor, aten.div.Scalar)
 def divide(a: Any, b: Any, *, out: Var) -> Pair:
     z, divisor = _pairs(out, a)[0], b
     if isinstance(b, Pair | complex):
@@ -171,29 +173,29 @@ def divide(a: Any, b: Any, *, out: Var) -> Pair:
     return Pair(z.real / divisor, z.imag / divisor)
 
 
-@_converts(aten.reciprocal.default)
+@converts_complex(aten.reciprocal.default)
 def reciprocal(z: Pair, *, out: Var) -> Pair:
     return divide(1, z, out=out)
 
 
-@_converts(aten.abs.default)
+@converts_complex(aten.abs.default)
 def magnitude(z: Pair) -> Value:
     scale, unit = _shrunk(z)
     return scale * unary("sqrt", unit.real * unit.real + unit.imag * unit.imag)
 
 
-@_converts(aten.angle.default)
+@converts_complex(aten.angle.default)
 def angle(z: Pair, *, out: Var) -> Any:
     return CONVERTERS[aten.atan2.default]((z.imag, z.real), out)
 
 
-@_converts(aten.exp.default)
+@converts_complex(aten.exp.default)
 def exp(z: Pair) -> Pair:
     length = unary("exp", z.real)
     return Pair(length * unary("cos", z.imag), length * unary("sin", z.imag))
 
 
-@_converts(aten.matmul.default, aten.mm.default, aten.bmm.default)
+@converts_complex(aten.matmul.default, aten.mm.default, aten.bmm.default)
 def matmul(a: Pair, b: Pair, *, out: Var) -> Pair:
     def product(x: Value, y: Value) -> Any:
         return CONVERTERS[aten.matmul.default]((x, y), _real(out))

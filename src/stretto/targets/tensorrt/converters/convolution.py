@@ -1,16 +1,18 @@
 """Convolutions in one to three dimensions, plain and transposed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from stretto.errors import Unsupported
 from stretto.graph import sizes
 from stretto.graph.aten import Var
 from stretto.graph.rewrites import prefers
 from stretto.graph.sizes import Shape, Size
 from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.builder import windows
 from stretto.targets.tensorrt.builder.layout import along, gather, narrow, pad
 from stretto.targets.tensorrt.builder.value import HALVES, Value, emit
 from stretto.targets.tensorrt.converters.matmul import product
@@ -48,7 +50,7 @@ def conv(
     stride: Sizes,
     padding: Sizes | str,
     dilation: Sizes,
-    groups: int,
+    groups: Size,
     *,
     out: Var,
 ) -> Value:
@@ -58,10 +60,38 @@ def conv(
     if padding == "same":
         totals = [gap * (int(size) - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
         before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
-    op = layers.Conv(steps, before, after, gaps, int(groups))
+    op = layers.Conv(steps, before, after, gaps, 1)
     biases = [] if bias is None else [bias]
+    if not _has_fixed_channels(x, weight, groups):
+        return _by_columns(op, x, weight, biases, groups).reshape(*out.shape)
+    op = replace(op, groups=int(groups))
     faster = _faster_form(op, x, weight, biases)
     return (_convolved(op, x, weight, biases) if faster is None else faster).reshape(*out.shape)
+
+
+def _has_fixed_channels(x: Value, weight: Value, groups: Size) -> bool:
+    return all(isinstance(size, int) for size in (x.shape[1], *weight.shape[:2], groups))
+
+
+def _by_columns(op: layers.Conv, x: Value, weight: Value, biases: list[Value], groups: Size) -> Value:
+    """For channels that vary, as when each sample has its own kernel and the batch becomes the groups."""
+    if not x.dtype.is_floating_point:
+        raise Unsupported(f"TensorRT has no convolution for {x.dtype}")
+    kernel = [int(size) for size in weight.shape[2:]]
+    counts = op.slide(x.tensor, tuple((size - 1) * gap + 1 for size, gap in zip(kernel, op.dilation, strict=True)))
+    x = pad(x, dict(enumerate(zip(op.before, op.after, strict=True), 2)))
+    for axis, geometry in enumerate(zip(kernel, counts, op.dilation, op.stride, strict=True)):
+        x = gather(x, 2 + 2 * axis, windows.sliding(*geometry))
+    columns = x.permute(0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2))
+    return column_product(columns, weight, biases, groups)
+
+
+def column_product(columns: Value, weight: Value, biases: list[Value], groups: Size) -> Value:
+    """A convolution from what its windows read, given as [batch, channels, *kernel, *places]."""
+    batch, places, depth = columns.shape[0], columns.shape[weight.rank :], math.prod(weight.shape[1:])
+    kernels = weight.reshape(groups, weight.shape[0] // groups, depth)
+    result = product(kernels, columns.reshape(batch, groups, depth, math.prod(places)))
+    return sum((along(bias, 1, weight.rank) for bias in biases), result.reshape(batch, weight.shape[0], *places))
 
 
 def _convolved(op: layers.Conv, x: Value, weight: Value, biases: list[Value]) -> Value:
@@ -154,18 +184,20 @@ def _by_phase(kernel: torch.Tensor, steps: tuple[int, ...], gaps: tuple[int, ...
     return split.flip(*tap_axes).permute(0, 2, *phase_axes, 1, *tap_axes).reshape(-1, split.shape[1], *taps)
 
 
-def _rearranged(weight: Value, arrange: Callable[[torch.Tensor], torch.Tensor]) -> Value:
-    """`arrange(weight)`, where `arrange` only moves elements and adds zeros."""
+def _phase_kernel(weight: Value, steps: tuple[int, ...], gaps: tuple[int, ...], groups: Size) -> Value:
+    """`_by_phase`, also of a kernel that the engine computes."""
     if weight.data is not None:
-        return Value(arrange(weight.data))
-    places = torch.arange(1, int(weight.numel) + 1, device="cpu").reshape([int(size) for size in weight.shape])
-    return gather(pad(weight.reshape(-1), {0: (1, 0)}), 0, Value(arrange(places)))
+        return Value(_by_phase(weight.data, steps, gaps, int(groups)))
+    shape = [int(size) for size in (weight.shape[0] // groups, *weight.shape[1:])]
+    places = _by_phase(torch.arange(1, math.prod(shape) + 1, device="cpu").reshape(shape), steps, gaps, 1)
+    kernel = gather(pad(weight.reshape(groups, math.prod(shape)), {1: (1, 0)}), 1, Value(places))
+    return kernel.reshape(groups * places.shape[0], *places.shape[1:])
 
 
 @converts(aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
 def conv_transpose(
     x: Value, weight: Value, bias: Value | None, stride: Sizes, padding: Sizes, output_padding: Sizes,
-    groups: int, dilation: Sizes, *, out: Var,
+    groups: Size, dilation: Sizes, *, out: Var,
 ) -> Value:  # fmt: skip
     """A plain convolution whose channels are then interleaved, for the same arithmetic.
 
@@ -174,10 +206,14 @@ def conv_transpose(
     steps, gaps, crops = (_geometry(weight, *given) for given in ((stride, 1), (dilation, 1), (padding, 0)))
     wanted = (1,) * (weight.rank == 3) + out.shape[2 - weight.rank :]
     x, weight = _as_planar(x, weight)
-    kernel = _rearranged(weight, lambda data: _by_phase(data, steps, gaps, int(groups)))
+    kernel = _phase_kernel(weight, steps, gaps, groups)
     count, channels = len(steps), weight.shape[1] * groups
     margins = tuple(int(size) - 1 for size in kernel.shape[2:])
-    phases = _convolved(layers.Conv((1,) * count, margins, margins, (1,) * count, int(groups)), x, kernel, [])
+    op = layers.Conv((1,) * count, margins, margins, (1,) * count, 1)
+    if _has_fixed_channels(x, kernel, groups):
+        phases = _convolved(replace(op, groups=int(groups)), x, kernel, [])
+    else:
+        phases = _by_columns(op, x, kernel, [], groups)
     order = (axis for index in range(2, 2 + count) for axis in (index + count, index))
     lengths = [size * step for size, step in zip(phases.shape[2:], steps, strict=True)]
     full = phases.reshape(x.shape[0], channels, *steps, *phases.shape[2:]).permute(0, 1, *order)
@@ -193,7 +229,7 @@ def conv_transpose(
 @converts(aten.convolution.default, aten._convolution.default)
 def convolution(
     x: Value, weight: Value, bias: Value | None, stride: Sizes, padding: Sizes, dilation: Sizes,
-    transposed: bool, output_padding: Sizes, groups: int, *, out: Var,
+    transposed: bool, output_padding: Sizes, groups: Size, *, out: Var,
 ) -> Value:  # fmt: skip
     if transposed:
         return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation, out=out)

@@ -44,24 +44,27 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: b
         layer = GridSample(("linear", "nearest", "cubic")[mode], ("fill", "clamp", "reflect")[padding], align_corners)
         return emit(layer, x, grid)
     # Gathers do what TensorRT's layer cannot (`VOLUME_SAMPLING`, `REFLECTED_SAMPLING`).
-    batch, channels, *extents = x.shape
-    count = math.prod(out.shape[2:])
-    flat, points = (
-        x.reshape(batch, channels, math.prod(extents)),
-        grid.reshape(batch, count, len(extents)).transpose(1, 2),
-    )
-    axes = [
-        _taps(_in_pixels(narrow(points, 1, len(extents) - 1 - axis, 1), size, padding, align_corners), mode)
+    extents = x.shape[2:]
+    points = grid.reshape(x.shape[0], math.prod(out.shape[2:]), len(extents)).transpose(1, 2)
+    sources = [
+        _in_pixels(narrow(points, 1, len(extents) - 1 - axis, 1), size, padding, align_corners)
         for axis, size in enumerate(extents)
     ]
+    return sampled(x, sources, mode).reshape(*out.shape)
+
+
+def sampled(x: Value, sources: list[Value], mode: int = _LINEAR) -> Value:
+    """[batch, channels, points], with zeros outside. Each spatial axis has a source, in pixels: [batch, 1, points]."""
+    (batch, channels, *extents), count = x.shape, sources[0].shape[2]
+    flat = x.reshape(batch, channels, math.prod(extents))
     result = as_value(0, torch.float32)
-    for corner in itertools.product(*axes):
+    for corner in itertools.product(*(_taps(source, mode) for source in sources)):
         place, weight, present = as_value(0, torch.int64), as_value(1, torch.float32), as_value(True, torch.bool)
         for (pixel, share), size in zip(corner, extents, strict=True):
             place = place * size + windows.clamped(pixel.to(torch.int64), size)
             weight, present = weight * share, present & windows.within(pixel, size)
         result = result + where(present, gather_elements(flat, 2, expand(place, (batch, channels, count))) * weight, 0)
-    return result.reshape(*out.shape)
+    return result
 
 
 @converts(aten.affine_grid_generator.default)

@@ -199,9 +199,9 @@ def max_unpool(x: Value, indices: Value, size: list[Size], *, out: Var) -> Value
 
 @converts(aten.histc.default)
 def histc(x: Value, bins: int, lowest: float, highest: float) -> Value:
-    if x.dtype != torch.float32:
+    if x.dtype.is_floating_point and x.dtype != torch.float32:
         raise Unsupported(f"PyTorch's kernels disagree on how to round the bins of {x.dtype}")
-    x = x.reshape(-1)
+    x = x.reshape(-1).to(x.dtype if x.dtype.is_floating_point else torch.int64)  # CUDA has a kernel for integers.
     if x.numel == 0:
         return full((bins,), 0, x.dtype)
     low, high = as_value(lowest, x.dtype), as_value(highest, x.dtype)

@@ -131,6 +131,11 @@ QUIRKS = {
         "A vector's product with fewer than 8 terms is written out as elementwise work. A chain of those, as in a "
         "small recurrent network, becomes one kernel whose source grows exponentially and never finishes compiling.",
     ),
+    "SHALLOW_REDUCTIONS": Quirk(
+        ("1.7",),
+        "A chain of reductions and gathers along an axis of fewer than 8 elements takes exponentially long to build: "
+        "40 seconds to invert a 3 by 3 matrix.",
+    ),
     "HANGING_LOOP": Quirk(("1.4",), "Loading a loop of dynamic length over states of fixed shape can hang."),
     # Effects on the rest of the process.
     "RESHAPING_LEAKS": Quirk(
