@@ -49,7 +49,7 @@ TABLE = [
          "sort argsort topk kthvalue median nanmedian mode"),
     Rule("fixed operands", "of several writes to one place any may win, so index tensors keep their sizes",
          "scatter index_put index_copy put F.max_unpool*", (torch.int64,)),
-    Rule("fixed operands", "TensorRT's convolutions need fixed channels and kernel sizes", "F.conv*"),
+    Rule("fixed operands", "a convolution needs fixed kernel sizes", "F.conv*"),
     Rule("fixed sizes", "at other sizes its offsets point past the data, and eager reads what lies there",
          "_segment_reduce.*"),
 

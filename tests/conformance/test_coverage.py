@@ -1,6 +1,7 @@
-"""Every forward core ATen op but the FFTs, and every required op, compiles or is a stated exception."""
+"""Every forward core ATen op, and every required op, compiles or is a stated exception."""
 
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import stretto
 from stretto.targets.tensorrt.converters.catalog import converted_ops
+from stretto.targets.tensorrt.converters.complex import converter_for
 from tests.conformance import ops_page
 from tests.harness import Fn, check, sample
 
@@ -39,7 +41,7 @@ def core_ops():
     for name in torch._C._dispatch_get_all_op_names():
         namespace, _, full = name.partition("::")
         packet, _, overload = full.partition(".")
-        if namespace == "aten" and "backward" not in packet and "fft" not in packet:
+        if namespace == "aten" and "backward" not in packet:
             op = getattr(getattr(aten, packet), overload or "default")
             if torch.Tag.core in op.tags:
                 yield str(op)
@@ -49,6 +51,7 @@ def test_core_and_required_ops_are_covered():
     lines = Path(__file__).with_name("required_ops.txt").read_text().splitlines()
     wanted = {*core_ops(), *(line for line in lines if not line.startswith("#"))}
     converted = {name for names in converted_ops().values() for name in names}
+    converted |= {name for name in wanted if "fft" in name and converter_for(attrgetter(name)(torch.ops))}
     assert len(wanted) > 230
     assert wanted - converted - set(ABSORBED) - set(LEFT_TO_PYTORCH) == set()
 

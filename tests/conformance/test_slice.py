@@ -62,9 +62,9 @@ def test_a_result_that_is_slightly_off_is_wrong(spoil, problem):
 
 
 def test_fallbacks_are_strict_both_ways(monkeypatch):
-    rule = next(iter(table.rules("linalg.det", "fallback")))
+    rule = next(iter(table.rules("linalg.slogdet", "fallback")))
     monkeypatch.setattr(table, "TABLE", [replace(rule, entries="exp")])
-    assert [judge(name)[0].verdict for name in ("exp", "linalg.det")] == ["stale fallback", "unexpected fallback"]
+    assert [judge(name)[0].verdict for name in ("exp", "linalg.slogdet")] == ["stale fallback", "unexpected fallback"]
 
 
 def test_the_command_goes_on_after_a_process_dies():

@@ -96,17 +96,17 @@ def test_forms_of_dynamic_shapes():
 
 def test_fallbacks_are_reported_and_engines_are_as_few_as_can_be():
     def model(x):
-        a = torch.fft.rfft(x + 1).abs()
+        a = torch.linalg.svdvals(x + 1).abs()
         line = inspect.currentframe().f_lineno - 1
-        return a * 2, torch.fft.rfft(x * 3).abs() - a, line
+        return a * 2, torch.linalg.svdvals(x * 3).abs() - a, line
 
     fast = check(model, sample(2, 8), fallback=True)
     first = fast.report.fallbacks[0]
-    assert (len(fast.report.engines), first.op) == (2, "aten.fft_rfft.default")
-    assert first.source == f"tests/core/test_api.py:{model(sample(8))[2]}: a = torch.fft.rfft(x + 1).abs()"
+    assert (len(fast.report.engines), first.op) == (2, "aten.linalg_svdvals.default")
+    assert first.source == f"tests/core/test_api.py:{model(sample(8))[2]}: a = torch.linalg.svdvals(x + 1).abs()"
     assert first.reason
-    assert "aten.fft_rfft.default" in str(fast.report)
-    with pytest.raises(stretto.StrettoError, match=r"(?s)fallback=False.*fft_rfft.*test_api.py"):
+    assert "aten.linalg_svdvals.default" in str(fast.report)
+    with pytest.raises(stretto.StrettoError, match=r"(?s)fallback=False.*linalg_svdvals.*test_api.py"):
         stretto.compile(Fn(model), (sample(2, 8),), fallback=False)
 
 

@@ -140,7 +140,8 @@ def test_ops_left_to_pytorch_see_true_sizes():
     def model(x):
         return (torch.fft.rfft(x * 2, dim=0).abs() + 1).mean(0), x[x > 0].softmax(0)
 
-    fast = check(model, *(sample(n, 3) for n in (5, 2, 30)), shapes=["2..30,3"], fallback=True, buckets=True)
+    calls = (sample(n, 3) for n in (5, 2, 30))
+    fast = check(model, *calls, shapes=["2..30,3"], fallback=True, in_pytorch="aten.fft_rfft", buckets=True)
     assert {bucket.engine for bucket in fast.report.buckets} == set(range(len(fast.report.engines)))
 
 

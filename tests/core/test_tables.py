@@ -50,7 +50,13 @@ def test_a_table_has_float64s_precision_inside_one_engine(table):
 def test_a_table_whose_entries_change_with_its_size_is_left_to_pytorch():
     def f(x):
         steps = places(n := x.shape[0])
-        tables = steps / n, steps.flip(0).sin(), steps - steps.mean(), torch.cat([steps, steps]).sin()[n:], steps[-2:] * 2
+        tables = (
+            steps / n,
+            steps.flip(0).sin(),
+            steps - steps.mean(),
+            torch.cat([steps, steps]).sin()[n:],
+            steps[-2:] * 2,
+        )
         return [table.float() for table in (*tables, torch.arange(n, 2 * n).double().sin(), steps[-1] + steps)]
 
     check(f, sample(5), sample(2), sample(9), shapes=["2..9"], fallback=True)

@@ -52,7 +52,9 @@ def test_complex_values_cross_to_pytorch_and_back():
         total += spectrum[0]
         return torch.fft.irfft(spectrum * spectrum.conj()) + 1
 
-    fast = check(f, (torch.randn(2, 8), z(5)), fallback=True, float32=1e-4)
+    fast = check(
+        f, (torch.randn(2, 8), z(5)), fallback=True, in_pytorch=["aten.fft_rfft", "aten.fft_irfft"], float32=1e-4
+    )
     assert [fallback.op for fallback in fast.report.fallbacks] == ["aten.fft_rfft.default", "aten.fft_irfft.default"]
 
 
@@ -155,7 +157,7 @@ def test_views_between_real_and_complex_reach_pytorch():
     def f(a, x):
         return torch.view_as_real(a), torch.fft.fft(torch.view_as_complex(x)), torch.fft.rfft(torch.view_as_real(a))
 
-    check(f, (z(3), torch.randn(4, 2)), fallback=True)
+    check(f, (z(3), torch.randn(4, 2)), fallback=True, in_pytorch=["aten.fft_fft", "aten.fft_rfft"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import stretto
+from stretto.extend import converts
+from stretto.targets.tensorrt.converters import scatter
 from tests.harness import Fn, check, sample
 
 REDUCTIONS = ["sum", "prod", "mean", "amax", "amin"]
@@ -154,6 +156,19 @@ def test_embeddings_with_a_limit_on_their_norm():
 
 def test_histograms():
     check(lambda x: (x.histc(7), x.histc(4, -1, 1), (x * 0).histc(3)), sample(40), sample(1), shapes=["1..40"])
+
+
+def test_histograms_of_integers():
+    """Only CUDA has that kernel, so the converter is tried on an op that counts in floats."""
+
+    @torch.library.custom_op("stretto_test::histc", mutates_args=())
+    def histc(x: torch.Tensor, bins: int, low: int, high: int) -> torch.Tensor:
+        return x.float().histc(bins, low, high).to(x.dtype)
+
+    histc.register_fake(lambda x, bins, low, high: x.new_empty(bins))
+    converts(histc)(scatter.histc)
+    calls = sample(40, dtype=torch.int32), sample(2, dtype=torch.int32)
+    check(lambda x: (histc(x, 8, 0, 7), histc(x, 5, -3, 6), histc(x, 4, 0, 0)), *calls, shapes=["2..40"])
 
 
 def test_adding_bools():

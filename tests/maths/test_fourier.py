@@ -30,7 +30,11 @@ def test_each_kind_of_transform_at_a_dynamic_batch():
 def test_lengths_that_vary():
     def f(x):
         spectrum = fft.rfft2(x, norm="ortho")
-        return fft.irfft2(spectrum * spectrum.abs(), x.shape[1:], norm="ortho"), fft.fft(x, 8), fft.fftshift(fft.ifft(x))
+        return (
+            fft.irfft2(spectrum * spectrum.abs(), x.shape[1:], norm="ortho"),
+            fft.fft(x, 8),
+            fft.fftshift(fft.ifft(x)),
+        )
 
     check(f, sample(2, 5, 8), sample(2, 2, 3), sample(2, 12, 41), shapes=["2,2..12,3..41"])
 
@@ -48,7 +52,9 @@ def test_long_transforms_take_several_stages():
 def test_precision_survives_products_that_truncate_to_tf32(shape):
     def truncate(layer, operands):
         if isinstance(layer.op, layers.MatMul):
-            operands[:] = [(operand.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32) for operand in operands]
+            operands[:] = [
+                (operand.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32) for operand in operands
+            ]
 
     x = sample(4, 1024 if "1024" in shape else 400)
     fast = stretto.compile(Fn(lambda x: torch.view_as_real(fft.rfft(x, norm="ortho"))), (x,), shapes=[shape])
@@ -73,7 +79,9 @@ def test_short_time_transforms_and_their_inverses():
     check(f, sample(2, 50), sample(3, 20), sample(2, 99), shapes=["2..3,20..99"])
 
 
-@pytest.mark.parametrize(("shape", "reason"), [("2053", "a prime factor of its length"), ("2..4000", "varies up to 4000")])
+@pytest.mark.parametrize(
+    ("shape", "reason"), [("2053", "a prime factor of its length"), ("2..4000", "varies up to 4000")]
+)
 def test_a_length_that_needs_too_large_a_matrix_is_left_to_pytorch(shape, reason):
     (fallback,) = check(lambda x: fft.rfft(x), sample(2053), shapes=[shape], fallback=True).report.fallbacks
     assert reason in fallback.reason

@@ -65,7 +65,9 @@ def freeze_observers(graph: AtenGraph) -> AtenGraph:
         shape = [int(size) if per_channel and index == axis % x.rank else 1 for index, size in enumerate(x.shape)]
         operands = torch.zeros(shape, device=_CPU), *(data.cpu() for data in held if data is not None)
         updated = run_op(_FUSED, (*operands, *node.args[7:]), _CPU)[_UPDATED]
-        for old, new, was, data in zip(node.args[_BUFFERS], node.results[_UPDATED], operands[_BUFFERS], updated, strict=True):
+        for old, new, was, data in zip(
+            node.args[_BUFFERS], node.results[_UPDATED], operands[_BUFFERS], updated, strict=True
+        ):
             renamed[new] = old if torch.equal(was, data) else Var.constant(data)
         return [_rounding(node, *map(Var.constant, updated[2:]))]
 
