@@ -176,8 +176,9 @@ def is_unbacked(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is None
 
 
-def size_range(size: Any) -> tuple[float, float]:
-    limits = size.node.shape_env.bound_sympy(size.node.expr)
+def size_range(size: Any, part: Any = None) -> tuple[float, float]:
+    """Of a traced size, or of a `part` of its expression."""
+    limits = size.node.shape_env.bound_sympy(size.node.expr if part is None else part)
     low, high = float(limits.lower), float(limits.upper)
     return low if low > -(2**62) else -math.inf, high if high < 2**62 else math.inf
 
@@ -199,11 +200,6 @@ def scan(*args: Any, **kwargs: Any) -> Any:
     return scan(*args, **kwargs)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """A count of the writes to a tensor and its views."""
-    return tensor._version
-
-
 def traced_node(tensor: Any) -> Any:
     """The node that stands for a tensor in the running export's graph, or None."""
     from torch.fx.experimental import proxy_tensor  # noqa: PLC0415 (slow, and loading needs none)
@@ -217,7 +213,7 @@ def traced_constant(node: Any) -> Any:
     """What a `get_attr` node of the running export stands for."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415 (slow, and loading needs none)
 
-    mode = get_proxy_mode()
+    mode: Any = get_proxy_mode()
     return mode and getattr(mode.tracer.root, node.target, None)
 
 

@@ -1,5 +1,6 @@
 """Python's own functions on a size keep it dynamic, and give what they give in eager."""
 
+import builtins
 import math
 from math import sqrt
 
@@ -33,7 +34,7 @@ WHOLE = [
     lambda x, n: sum(divmod(n, 4)),
     lambda x, n: int(np.ceil(n / 4)) + int(np.floor(np.sqrt(n))),
     lambda x, n: int(np.prod(x.shape)),
-    lambda x, n: len(x) if isinstance(len(x), int) and int is int else 0,
+    lambda x, n: len(x) if isinstance(len(x), int) and int is builtins.int else 0,
 ]
 
 

@@ -20,7 +20,7 @@ def _power(base: Any, exponent: Any) -> Any:
     return np.power(base, exponent) if np.all(abs(real) < 2**62) and np.all(exponent >= 0) else real
 
 
-_VECTORISED = sizes.FUNCTIONS | {
+_VECTORISED: dict[str, Any] = sizes.FUNCTIONS | {
     "min": np.minimum, "max": np.maximum, "not": np.logical_not, "where": np.where, "log2": np.log2,
     "float": lambda x: x * 1.0, "trunc": _rounding(np.trunc), "floor": _rounding(np.floor),
     "ceil": _rounding(np.ceil), "round": _rounding(np.rint), "pow": _power, "log": np.log, "log10": np.log10,

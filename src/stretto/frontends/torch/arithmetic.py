@@ -19,7 +19,7 @@ _SUMS_AND_PRODUCTS = [f"__{side}{name}__" for name in ("add", "sub", "mul") for 
 
 def _number(x: Any) -> Any:
     x = x.item() if isinstance(x, torch.Tensor) else x
-    return torch.sym_ite(x, 1, 0) if isinstance(x, torch.SymBool) else x  # type: ignore[no-untyped-call]
+    return torch.sym_ite(x, 1, 0) if isinstance(x, torch.SymBool) else x
 
 
 def _float(x: Any) -> Any:

@@ -25,7 +25,8 @@ class Contiguity:
         self._reads_memory |= getattr(function, "__name__", "").startswith(_ON_MEMORY)
         if function is not torch.Tensor.contiguous:
             return function(*args, **kwargs)
-        self.current = decisions = {}
+        decisions: Decisions = {}
+        self.current = decisions
         try:
             result = function(*args, **kwargs)
         finally:

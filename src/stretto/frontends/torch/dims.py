@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stretto import compat
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.frontends.shapes import MAX_SIZE
 from stretto.graph import sizes
@@ -68,17 +69,17 @@ class Dims:
 
     def _specified(self, dim: torch.SymInt, place: str, example: int) -> Size:
         """A variable of a `ShapesSpec`, or an expression in them. Only a linear one ties sizes together."""
-        expression, ranges = dim.node.expr, dim.node.shape_env
+        expression = dim.node.expr
         symbol = min(expression.free_symbols, key=str)
         offset, scale = expression.subs(symbol, 0), expression.coeff(symbol)
         if not (offset.is_Integer and scale.is_Integer and scale > 0 and expression == symbol * scale + offset):
             symbol, offset, scale = expression, 0, 1
         if (key := str(symbol)) not in self._named:
-            limits, name = ranges.bound_sympy(symbol), key.partition("#")[0]
+            (low, high), name = compat.size_range(dim, symbol), key.partition("#")[0]
             is_taken = any(other.partition("#")[0] == name for other in self._named)
             name = name if symbol.is_Symbol and not is_taken else place
             own = (example - int(offset)) // int(scale)
-            self._named[key] = self.symbol(name, max(float(limits.lower), 0), float(limits.upper), own)
+            self._named[key] = self.symbol(name, max(low, 0), high, own)
         return self._named[key] * int(scale) + int(offset)
 
     def shape(self, spec: Any, name: str, example: tuple[int, ...]) -> tuple[Size, ...]:

@@ -14,7 +14,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stretto import compat
-from stretto.errors import StrettoError
 from stretto.frontends.torch.contiguity import Contiguity
 from stretto.frontends.torch.library import packing
 from stretto.frontends.torch.rebinding import Rebindings

@@ -121,9 +121,9 @@ class _Callee:
 
 @contextmanager
 def _unchanged(name: str, tensors: list[Tensor]) -> Iterator[None]:
-    before = list(map(compat.version, tensors))
+    before = list(map(compat.count_writes, tensors))
     yield
-    if before != list(map(compat.version, tensors)):
+    if before != list(map(compat.count_writes, tensors)):
         raise _refusal(name, "writes to an argument or a buffer")
 
 

@@ -11,7 +11,7 @@ its largest sizes.
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -45,7 +45,8 @@ class _Keeper(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, snapshot: Snapshot, kept: Kept) -> None:
         super().__init__()
         self.model = model
-        self.notes = lambda: (snapshot, kept)  # Neither export nor another snapshot looks into this.
+        self.notes: Callable[[], tuple[Snapshot, Kept]] = lambda: (snapshot, kept)
+        """Neither export nor another snapshot looks into a function."""
 
     def forward(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         snapshot, kept = self.notes()

@@ -13,8 +13,8 @@ _LIBRARY = torch.library.Library("stretto", "FRAGMENT")
 
 
 def _define(schema: str, run: Any, shapes: Any) -> Any:
-    name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"stretto::{name}", shapes, lib=_LIBRARY)
     return getattr(torch.ops.stretto, name).default
 

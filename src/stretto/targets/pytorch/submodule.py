@@ -33,9 +33,7 @@ class Handle(int):
 
 
 _LIBRARY = torch.library.Library("stretto_python", "DEF")
-_LIBRARY.define("submodule(int handle, Tensor[] tensors, SymInt[] numbers) -> Tensor[]")  # type: ignore[no-untyped-call]
-_LIBRARY.impl(  # type: ignore[no-untyped-call]
-    "submodule", lambda handle, *args: _CALLEES[handle].run(*args), "CompositeExplicitAutograd"
-)
+_LIBRARY.define("submodule(int handle, Tensor[] tensors, SymInt[] numbers) -> Tensor[]")
+_LIBRARY.impl("submodule", lambda handle, *args: _CALLEES[handle].run(*args), "CompositeExplicitAutograd")
 SUBMODULE = torch.ops.stretto_python.submodule.default
 torch.library.register_fake(SUBMODULE, lambda handle, *args: _CALLEES[handle].shapes(*args), lib=_LIBRARY)

@@ -49,7 +49,8 @@ def align_by_level(
 
 def batch_images(original: Any, self: Any, images: list[Tensor], size_divisible: int = 32) -> Tensor:
     """The original writes into slices, which would have the whole detector traced a second time without writes."""
-    longest = (reduce(torch.sym_max, (image.shape[axis] for image in images)) for axis in (1, 2))
+    larger: Any = torch.sym_max
+    longest = (reduce(larger, (image.shape[axis] for image in images)) for axis in (1, 2))
     height, width = ((size + size_divisible - 1) // size_divisible * size_divisible for size in longest)
     return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images])
 

@@ -34,11 +34,11 @@ def _filled(x: Tensor, live: Tensor, value: float) -> Tensor:
 
 def _data(padded: Tensor, live: Tensor) -> Tensor:
     data = padded[live]
-    setattr(data, _PADDED, (padded, live, compat.version(data)))
+    setattr(data, _PADDED, (padded, live, compat.count_writes(data)))
     return data
 
 
-def _unpacked(sequence: PackedSequence) -> tuple[Tensor, Tensor]:
+def _unpacked(sequence: PackedSequence) -> tuple[Tensor, Any]:
     """The padded batch, longest row first, and a mask [steps, rows] of what is not padding."""
     if (live := getattr(sequence.batch_sizes, _PADDED, None)) is None:
         raise StrettoError(
@@ -46,7 +46,7 @@ def _unpacked(sequence: PackedSequence) -> tuple[Tensor, Tensor]:
             "and call `pack_padded_sequence` inside `forward`."
         )
     padded, own, version = getattr(sequence.data, _PADDED, (None, None, None))
-    if padded is None or own is not live or version != compat.version(sequence.data):
+    if padded is None or own is not live or version != compat.count_writes(sequence.data):
         places = (live.flatten().cumsum(0) - 1).clamp(min=0)
         padded = _filled(sequence.data[places].unflatten(0, live.shape), live, 0)
     return padded, live

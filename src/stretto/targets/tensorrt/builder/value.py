@@ -274,7 +274,7 @@ def _size_value(size: Expr) -> Value:
     if size.function in ("float", "not"):
         return ~args[0] if size.function == "not" else args[0]
     if size.function in sizes.LOGARITHMS:
-        return emit(layers.Unary("log"), args[0]) * sizes.apply(size.function, math.e)
+        return emit(layers.Unary("log"), args[0]) * float(sizes.apply(size.function, math.e))
     if size.function not in (*names, "pow", "min", "max", "and", "or"):
         raise Unsupported(f"an engine cannot compute {size}")
     return reduce(lambda a, b: binary(names.get(size.function, size.function), a, b), args)

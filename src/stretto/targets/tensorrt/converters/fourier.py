@@ -48,7 +48,7 @@ def _along(parts: Parts, axis: int, length: Size, count: Size, sign: int, real: 
     parts = [narrow(part.transpose(axis, -1), -1, 0, given) for part in parts]
     if real:
         alone = _is_own_mirror(given, length)
-        parts = [where(alone, single, part * 2) for single, part in zip((parts[0], 0.0), parts, strict=False)]
+        parts = [where(alone, 0.0 if index else part, part * 2) for index, part in enumerate(parts)]
     results = transform(parts, length, count, sign, real)
     if len(parts) == 1 and not real:  # Rounding must not decide whether an angle is pi or minus pi.
         results[1] = where(_is_own_mirror(count, length), 0.0, results[1])
