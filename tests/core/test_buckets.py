@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -221,6 +222,18 @@ def test_a_model_saved_without_buckets_gets_them_when_it_is_loaded(monkeypatch):
     assert {"n=2", "n=1..64"} <= {bucket.sizes for bucket in fast.report.buckets}
     assert all(bucket.kernels for bucket in table_of(fast).buckets)
     assert_same([fast(torch.ones(n, 64)) for n in (2, 50)], [model(torch.ones(n, 64)) for n in (2, 50)], TF32)
+
+
+@pytest.mark.gpu
+def test_a_dynamic_engine_is_tried_when_it_is_loaded():
+    ours, other = (stretto.compile(wide(), shapes=["n=1..64,64"], buckets=False, cache=False) for _ in range(2))
+    ours.save(right := io.BytesIO())
+    stretto.load(right, cache=False)
+    table_of(ours).step = replace(table_of(ours).step, plan=table_of(other).step.plan)
+    ours.save(wrong := io.BytesIO())
+    with pytest.warns(stretto.StrettoWarning, match="gives wrong results.*Building the engines again"):
+        mended = stretto.load(wrong, cache=False)
+    assert_same(mended(x := sample(7, 64)), stretto.load(right)(x), TF32)
 
 
 @pytest.mark.gpu

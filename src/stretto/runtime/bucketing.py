@@ -15,9 +15,9 @@ from stretto.program.report import describe
 from stretto.progress import progress
 from stretto.runtime.ladder import Ladder
 from stretto.runtime.plans import Plan
-from stretto.runtime.store import platform
+from stretto.runtime.store import plan_for, platform
 from stretto.runtime.table import BucketTable, Site
-from stretto.runtime.trial import is_wrong
+from stretto.runtime.trial import is_miscompiled, is_wrong
 from stretto.system import cores
 from stretto.targets.tensorrt import layers, library
 from stretto.targets.tensorrt.build import jobs, processes
@@ -137,6 +137,20 @@ def _built(site: Site, missing: Sequence[tuple[BucketMaker, Bucket]]) -> Generat
     return processes.each(work, site.tensorrt, count if count > 1 else 0, site.gpu or 0)
 
 
+def _try_dynamic_engine(table: BucketTable) -> None:
+    """If calls can reach it. It may have been built with no GPU, for another one, or just now from a saved file."""
+    site = table.site
+    if site.gpu is None or not table.has_layers or table.is_complete():
+        return
+    if is_miscompiled(
+        table.step, partial(plan_for, tensorrt=site.tensorrt, store=site.store), site.tensorrt, site.store
+    ):
+        raise StrettoError(
+            "On this GPU, TensorRT gives wrong results for one of the model's dynamic engines. If the model "
+            "is compiled here, Stretto cuts such an engine into smaller ones that are right."
+        )
+
+
 def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -> list[str]:
     """Give the tables their saved buckets, those `listed`, and if it `covers`, a ladder over the whole range.
 
@@ -165,4 +179,6 @@ def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -
                 notes.append(f"The bucket for {describe(given.ranges)} is left out, as it was wrong when it was tried")
             else:
                 table.add(maker.passed(bucket, plan), plan)
+    for table in tables:
+        _try_dynamic_engine(table)
     return notes

@@ -7,6 +7,7 @@ can be complete, so each dynamic engine and each bucket runs once on made-up inp
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from weakref import WeakSet
 
 import torch
 
@@ -28,6 +29,9 @@ SUSPECT = {False: 1e-3, True: 5e-2}
 """The relative error that calls for a second opinion, by whether the engine rounds to 10 bits or fewer."""
 
 Tensors = Sequence[torch.Tensor]
+
+_sound: WeakSet[Graph] = WeakSet()
+"""The dynamic graphs that have passed in this process, which a store may not hold."""
 
 
 def _made_up(tensor: Tensor, point: Point, generator: torch.Generator) -> torch.Tensor:
@@ -88,7 +92,7 @@ def is_wrong(plan: Plan, point: Point, device: torch.device, other: Callable[[],
 def is_miscompiled(step: EngineStep, build: Callable[[Graph], Blob], tensorrt: str, store: Store | None) -> bool:
     """Whether a dynamic engine is wrong at its tuned sizes. A static one gives the second opinion."""
     graph = step.graph
-    if not torch.cuda.is_available() or not graph.dynamic or graph.has_control_flow:
+    if not torch.cuda.is_available() or not graph.dynamic or graph.has_control_flow or graph in _sound:
         return False
     key = f"sound; {plan_key(graph, tensorrt)}" if store else ""
     if store and store.get(key):
@@ -106,6 +110,7 @@ def is_miscompiled(step: EngineStep, build: Callable[[Graph], Blob], tensorrt: s
             return True
     except BuildError:
         return True
+    _sound.add(graph)
     if store:
         store.put(key, b"yes")
     return False
