@@ -1,6 +1,7 @@
 """Buckets: which are chosen, that padding changes no answer, and what they share."""
 
 import io
+import itertools
 import math
 from dataclasses import replace
 
@@ -261,10 +262,42 @@ def test_calls_earn_a_bucket_where_they_fall_while_the_application_synchronises(
     model = make().to(DEVICE).eval().requires_grad_(False)
     fast, x = stretto.compile(model, shapes=["n=1..512,64"], precision=precision), torch.empty(23, 64, device=DEVICE)
     refiner, tolerance = runner_of(fast).refiner, 2e-2 if precision else TF32
+    calls = itertools.count()
     while not refiner.added:
         assert_same(fast(x.normal_()), model(x), tolerance)
-        while refiner.builder and refiner.builder.is_alive():
+        while refiner.is_working:
             torch.cuda.synchronize()
-        assert refiner.is_busy() or refiner.added or not refiner.builder
+        assert next(calls) < 100
     assert "n=23" in [bucket.sizes for bucket in fast.report.buckets]
     assert_same([fast(x), fast(x[:5])], [model(x), model(x[:5])], tolerance)
+
+
+def _later(x):
+    return torch.ones(len(x), len(x), dtype=torch.bool, device=x.device).triu(1)
+
+
+def _places(x):
+    return torch.arange(len(x), device=x.device)
+
+
+MASKS = {
+    "upper": _later,
+    "lower": lambda x: ~_later(x).T.tril(),
+    "banded": lambda x: _later(x) ^ _later(x).triu(3) | torch.eye(len(x), dtype=torch.bool, device=x.device),
+    "chosen": lambda x: torch.where(_places(x)[:, None] % 2 == 0, _later(x), _later(x).T),
+    "padded": lambda x: F.pad(_later(x)[1:], (0, 0, 1, 0), value=True),
+    "joined": lambda x: torch.cat([_later(x)[:, :1], _later(x)[:, 1:].flip(0)], 1),
+    "reduced": lambda x: _later(x).any(0) == _later(x).all(1, keepdim=True),
+    "indexed": lambda x: _later(x)[_places(x) // 2].roll(1, 1),
+    "counted": lambda x: _later(x).cumsum(1) > _later(x).long().argmax(0),
+}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_that_only_sizes_decide_builds_as_a_constant(name):
+    def model(x):
+        return (x @ x.T).masked_fill(MASKS[name](x), -9.0).softmax(-1) @ x
+
+    fast = check(model, sample(7, 4), sample(2, 4), sample(20, 4), shapes=["2..20,4"], buckets=True, float32=TF32)
+    assert fast.report.buckets

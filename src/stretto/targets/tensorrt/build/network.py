@@ -61,6 +61,8 @@ class Network:
         self.profile = builder.create_optimization_profile()
         self.constants: dict[Tensor, Constant] = {}
         self.tensors: dict[Tensor, Any] = {}
+        self.foldable: set[Tensor] = set()
+        """What depends on no input, so that TensorRT works it out as it builds."""
         self.quantized = False
         self._buffers: list[Any] = []  # TensorRT reads weights when it builds, and owns none.
         self._dims: dict[Expr, tuple[Any, int, int, int]] = {}
@@ -133,6 +135,8 @@ class Network:
             self.profile.set_shape(name, low, [sizes.tuned(size) for size in tensor.shape], high)
 
     def add_layer(self, layer: Layer) -> None:
+        if self.foldable.issuperset(layer.inputs) and not list(layer.sizes()):
+            self.foldable.update(layer.outputs)
         if isinstance(layer.op, Constant):
             self.constants[layer.outputs[0]] = layer.op
             return

@@ -155,6 +155,14 @@ def equal_choices() -> Example:
     return _used_as_numbers(add, x, add(layers.Select(), positive, *choices))
 
 
+def constant_selection() -> Example:
+    add = _Sketch()
+    x, places = add.input(DType.FLOAT32, 4, 4), np.arange(4)
+    later = add(layers.Binary("less"), add.constant(DType.INT64, places[:, None]), add.constant(DType.INT64, [places]))
+    hidden = add(layers.Select(), later, add.constant(DType.BOOL, [[False]]), add.constant(DType.BOOL, [[True]]))
+    return Example(add.graph(add(layers.Select(), hidden, add.constant(x.dtype, [[0]]), x)))
+
+
 def decided_logic() -> Example:
     add = _Sketch()
     x = add.input(DType.FLOAT32, 3, 4)

@@ -82,12 +82,23 @@ QUIRKS = {
     "RECIPROCAL_DIVISION": Quirk(
         ("1.4",), "A division by a constant may become a product with its reciprocal, so that 41 / 41 is less than 1."
     ),
+    "RECOMPUTED_OPERAND": Quirk(
+        ("1.4",),
+        "Elementwise work may be done again for each layer that reads it, and round otherwise, so that no element "
+        "equals the maximum.",
+    ),
     # The build fails.
     "NESTED_BRANCH": Quirk(
         ("1.4", "1.7"), "When sizes vary, a branch inside a branch does not build.", examples.nested_branch, shown=True
     ),
     "EQUAL_CHOICES": Quirk(
         ("1.4",), "A selection between two equal constants may not build.", examples.equal_choices, shown=True
+    ),
+    "CONSTANT_SELECTION": Quirk(
+        ("1.4", "1.7"),
+        "A selection of bools does not build if all its operands are constants, as a causal mask's are in a bucket.",
+        examples.constant_selection,
+        shown=True,
     ),
     "DECIDED_LOGIC": Quirk(
         ("1.4",),

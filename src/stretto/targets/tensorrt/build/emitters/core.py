@@ -61,6 +61,10 @@ def activation(net: Network, op: layers.Activation, x: Tensor) -> Any:
 
 @emits(layers.Select)
 def select(net: Network, op: layers.Select, condition: Tensor, yes: Tensor, no: Tensor) -> Any:
+    if net.workarounds and yes.dtype == DType.BOOL and net.foldable >= {condition, yes, no}:  # `CONSTANT_SELECTION`
+        numbers = (cast(net, layers.Cast(DType.INT32), x).get_output(0) for x in (yes, no))
+        chosen = net.trt.add_select(net[condition], *numbers).get_output(0)
+        return net.trt.add_cast(chosen, net.library.dtype(DType.BOOL))
     return net.trt.add_select(net[condition], net[yes], net[no])
 
 
