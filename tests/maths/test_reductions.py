@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import TF32, check, sample
+from tests.harness import FLOATS, TF32, check, sample
 
 SHAPES = [(3, 5), (1, 1), (4, 37), (2, 32)]
 RANGES = ["1..4,1..37"]
@@ -123,3 +123,15 @@ def test_differences_down_to_nothing():
 def test_many_differences_fall_back_rather_than_stall_the_build():
     fast = check(lambda x: x.diff(17), sample(20), sample(30), shapes=["18..30"], fallback=True)
     assert "differences in a row" in fast.report.fallbacks[0].reason
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("length", [2, 4, 300])
+def test_the_place_of_an_extreme_that_is_computed_in_the_same_kernel(length, dtype):
+    def model(a, b, c):
+        x = a * b.sigmoid() + c
+        return x.gather(1, x.argmax(1, keepdim=True)), x.gather(1, x.argmin(1, keepdim=True))
+
+    a, b, c = (sample(200, length, dtype=dtype) for _ in range(3))
+    check(model, (a, b, c))
+    check(model, (a, b, c), shapes=[f"n=1..256,{length}"] * 3)

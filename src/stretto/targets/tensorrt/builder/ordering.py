@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 
@@ -9,7 +10,7 @@ from stretto.errors import Unsupported
 from stretto.graph import sizes
 from stretto.graph.sizes import Size
 from stretto.targets.tensorrt import layers
-from stretto.targets.tensorrt.builder.elementwise import minimum, reduce, unary, where
+from stretto.targets.tensorrt.builder.elementwise import is_nan, minimum, reduce, remainder, unary, where
 from stretto.targets.tensorrt.builder.layout import (
     along,
     expand,
@@ -33,6 +34,22 @@ def extreme(dtype: torch.dtype, largest: bool) -> float:
     if dtype.is_floating_point:
         return math.inf if largest else -math.inf
     return largest if dtype == torch.bool else torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min
+
+
+def least_place(function: Literal["max", "min"], x: Value, axis: int, places: Value, most: Size) -> Value:
+    """Of the `places`, which go up to `most`, the least at which `x` is extreme or NaN. The axis is dropped.
+
+    No float need equal the extreme (`RECOMPUTED_OPERAND`), so one number ranks each by its distance and its place.
+    """
+    best = reduce(function, x, axis, keep=True)
+    dtype, stride = (torch.int32, 2**23) if sizes.known(most < 2**23) else (torch.int64, 2**55)
+    if not x.dtype.is_floating_point:
+        distance = (~equal(x, best)).to(dtype)
+    else:  # The logarithm of a float32 lies between -104 and 89.
+        gap = abs(best.widened() - x.widened())
+        level = binary("min", binary("max", (unary("log", gap) + 110).to(torch.int32), 1), 255)
+        distance = where(equal(x, best) | is_nan(x), 0, where(gap < math.inf, level, 255)).to(dtype)
+    return remainder(reduce("min", distance * stride + places.to(dtype), axis), stride)
 
 
 def bisect(rows: Value, shape: sizes.Shape, goes_before: Callable[[Value], Value]) -> Value:

@@ -12,8 +12,9 @@ from stretto.errors import Unsupported
 from stretto.graph import sizes
 from stretto.graph.aten import Var
 from stretto.graph.sizes import Size
-from stretto.targets.tensorrt.builder.elementwise import reduce, where
+from stretto.targets.tensorrt.builder.elementwise import where
 from stretto.targets.tensorrt.builder.layout import concat, expand, gather_elements, iota, narrow, pad
+from stretto.targets.tensorrt.builder.ordering import least_place
 from stretto.targets.tensorrt.builder.value import Value, as_value, equal
 from stretto.targets.tensorrt.converters.registry import aten, converts
 
@@ -41,7 +42,7 @@ def _eliminate(a: Value, b: Value) -> _Eliminated:
     for step in range(size):
         if step < size - 1:
             heights = where(rows < step, -1.0, abs(narrow(table, 2, 0, 1)))
-            best = reduce("min", where(heights < reduce("max", heights, 1, keep=True), size, rows), 1, keep=True)
+            best = least_place("max", heights, 1, rows.unsqueeze(0), MAX_ROWS).unsqueeze(1)
             order = where(equal(rows, step), best, where(equal(rows, best), step, rows))
             table = gather_elements(table, 1, expand(order, table.shape))
             determinant = where(equal(best, step), determinant, -determinant)

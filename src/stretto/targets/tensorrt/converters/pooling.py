@@ -16,8 +16,8 @@ from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.builder import elementwise, windows
 from stretto.targets.tensorrt.builder.elementwise import maximum, minimum, unary, where
 from stretto.targets.tensorrt.builder.layout import along, expand, iota, narrow, pad
-from stretto.targets.tensorrt.builder.ordering import extreme
-from stretto.targets.tensorrt.builder.value import HALVES, Operand, Value, binary, emit, equal
+from stretto.targets.tensorrt.builder.ordering import extreme, least_place
+from stretto.targets.tensorrt.builder.value import HALVES, Operand, Value, binary, emit
 from stretto.targets.tensorrt.converters.convolution import Sizes, per_axis
 from stretto.targets.tensorrt.converters.registry import aten, converts
 
@@ -141,12 +141,11 @@ def _max_and_where(x: Value, spatial: Sequence[Windows]) -> tuple[Value, Value]:
     for axis, (positions, present) in enumerate(spatial, first):
         taken = windows.read(x, axis, positions, present, extreme(x.dtype, largest=False))
         candidates = windows.read(places, axis, positions, present, area)
-        best = elementwise.reduce("max", taken, axis + 1, keep=True)
-        places = elementwise.reduce("min", where(equal(taken, best), candidates, area), axis + 1)
+        places = least_place("max", taken, axis + 1, candidates, area).to(torch.int32)
         if x.dtype.is_floating_point:
             last_nan = elementwise.reduce("max", where(unary("isnan", taken), candidates, -1), axis + 1)
             places = where(last_nan < 0, places, last_nan)
-        x = best.reshape(*places.shape)
+        x = elementwise.reduce("max", taken, axis + 1)
     return x, places
 
 

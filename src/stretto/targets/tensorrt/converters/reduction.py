@@ -5,7 +5,6 @@ from typing import Literal
 
 import torch
 
-from stretto.graph import sizes
 from stretto.graph.aten import Var
 from stretto.targets.tensorrt.builder.elementwise import (
     Dims,
@@ -18,7 +17,8 @@ from stretto.targets.tensorrt.builder.elementwise import (
     where,
 )
 from stretto.targets.tensorrt.builder.layout import along, iota
-from stretto.targets.tensorrt.builder.value import Value, as_value, equal
+from stretto.targets.tensorrt.builder.ordering import least_place
+from stretto.targets.tensorrt.builder.value import Value, as_value
 from stretto.targets.tensorrt.converters.pooling import global_mean
 from stretto.targets.tensorrt.converters.registry import aten, converts, prims
 
@@ -102,10 +102,8 @@ def aminmax(x: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
 def _position_of(function: Extreme, x: Value, dim: int | None, keepdim: bool, *, out: Var) -> Value:
     """The first extreme element, or the first NaN. TensorRT's top-k promises neither."""
     x, dim = (x.reshape(-1), 0) if dim is None or not x.rank else (x, dim)
-    found = equal(x, reduce(function, x, dim, keep=True)) | is_nan(x)
-    dtype = torch.int32 if sizes.known(x.shape[dim] < 2**31) else torch.int64
-    positions = along(iota(x.shape[dim]).to(dtype), x.axis(dim), x.rank)
-    return reduce("min", where(found, positions, torch.iinfo(dtype).max), dim).reshape(*out.shape)
+    positions = along(iota(x.shape[dim]), x.axis(dim), x.rank)
+    return least_place(function, x, dim, positions, x.shape[dim]).reshape(*out.shape)
 
 
 def _with_position(function: Extreme, x: Value, dim: int, keepdim: bool, *, out: tuple[Var, Var]) -> list[Value]:
