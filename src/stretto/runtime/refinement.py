@@ -1,11 +1,13 @@
 """Adds buckets where a model's calls fall. They are built in another process, while calls go on."""
 
+import sys
 import threading
 import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from queue import SimpleQueue
 
 import torch
 
@@ -32,6 +34,22 @@ HOTTEST = 8
 MAX_COUNTED = 4096
 
 
+@cache
+def _background() -> SimpleQueue[Callable[[], None]]:
+    """Jobs for one lasting thread. A new one for each round may get a new malloc arena, which keeps its megabytes."""
+    jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            try:
+                jobs.get()()
+            except Exception as error:  # Other models' jobs must go on.
+                sys.excepthook(type(error), error, error.__traceback__)
+
+    threading.Thread(target=work, name="stretto", daemon=True).start()
+    return jobs
+
+
 class Refiner:
     """Counts calls, and after each round of them builds the one bucket that would have saved most time."""
 
@@ -41,7 +59,8 @@ class Refiner:
         self._points: dict[tuple[BucketTable, object], Point] = {}
         self._weights: Counter[BucketTable] = Counter()
         self._tried: set[tuple[BucketTable, Ranges]] = set()
-        self.builder: threading.Thread | None = None
+        self.is_working = False
+        """In the background, towards a new bucket."""
         self.for_caller: Callable[[], None] | None = None
         """The next step towards a new bucket, if it must run on a thread that is calling the model."""
         self.added = 0
@@ -58,15 +77,26 @@ class Refiner:
                 self._start(table)
 
     def is_busy(self) -> bool:
-        return bool(self.builder and self.builder.is_alive()) or self.for_caller is not None
+        return self.is_working or self.for_caller is not None
+
+    def _working_on(self, work: Callable[..., None], *args: object) -> Callable[[], None]:
+        """A job, from now until the end of which `is_working` holds."""
+
+        def job() -> None:
+            try:
+                work(*args)
+            finally:
+                self.is_working = False
+
+        self.is_working = True
+        return job
 
     def _start(self, table: BucketTable) -> None:
         calls = [(self._points[table, key], count) for key, count in self._calls.pop(table).most_common(SAMPLES)]
         del self._weights[table]
         # Classic TensorRT times kernels as it builds, which would take the GPU and its memory from calls.
         if len(self._tried) < MAX_ADDED and table.has_layers and table.site.tensorrt == library.RTX:
-            self.builder = threading.Thread(target=self._build, args=(table, calls), name="stretto", daemon=True)
-            self.builder.start()
+            _background().put(self._working_on(self._build, table, calls))
 
     def _build(self, table: BucketTable, calls: list[tuple[Point, int]]) -> None:
         if not table.ladder.symbols or bytes_left(self._tables) < bytes_each(table):
@@ -91,8 +121,8 @@ class Refiner:
         In the background, it would make the application's own `torch.cuda.synchronize()` fail.
         """
         with self._lock:
-            step, self.for_caller = self.for_caller, None
-            if step:
+            if not self.is_working and (step := self.for_caller):
+                self.for_caller = None
                 step()
 
     def _open(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, plan: bytes) -> None:
@@ -106,8 +136,7 @@ class Refiner:
         if loaded.refused_kernels:  # Compiling them again records too.
             self._adopt(table, maker, bucket, loaded)
         else:  # Python waits for this thread when it exits, since TensorRT would crash.
-            self.builder = threading.Thread(target=self._adopt, args=(table, maker, bucket, loaded), daemon=False)
-            self.builder.start()
+            threading.Thread(target=self._working_on(self._adopt, table, maker, bucket, loaded), daemon=False).start()
 
     def _adopt(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
         point, device = table.ladder.inside(bucket.ranges), table.site.device
