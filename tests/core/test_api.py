@@ -103,7 +103,7 @@ def test_fallbacks_are_reported_and_engines_are_as_few_as_can_be():
     fast = check(model, sample(2, 8), fallback=True)
     first = fast.report.fallbacks[0]
     assert (len(fast.report.engines), first.op) == (2, "aten.linalg_svdvals.default")
-    assert first.source == f"tests/core/test_api.py:{model(sample(8))[2]}: a = torch.linalg.svdvals(x + 1).abs()"
+    assert first.source == f"tests/core/test_api.py:{model(sample(2, 8))[2]}: a = torch.linalg.svdvals(x + 1).abs()"
     assert first.reason
     assert "aten.linalg_svdvals.default" in str(fast.report)
     with pytest.raises(stretto.StrettoError, match=r"(?s)fallback=False.*linalg_svdvals.*test_api.py"):

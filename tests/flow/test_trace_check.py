@@ -325,6 +325,17 @@ def test_an_index_is_tried_on_the_cpu_first(name):
         sandbox._rehearse(Node(op, full_arguments(op, args, {}), (), Origin("")))
 
 
+@pytest.mark.parametrize("offsets", [[0, 1, 0], [1, 1, 2], [0, 1, 4]])
+def test_bags_that_a_gpu_would_assert_on_are_not_run(offsets):
+    def rehearse(starts):
+        op, args = torch.ops.aten._embedding_bag.default, (torch.ones(2, 2), torch.tensor([0, 1, 1]), starts)
+        sandbox._rehearse(Node(op, full_arguments(op, args, {}), (), Origin("")))
+
+    rehearse(torch.tensor([0, 0, 3]))
+    with pytest.raises(sandbox.Inconclusive):
+        rehearse(torch.tensor(offsets))
+
+
 @pytest.mark.gpu
 def test_an_example_with_indices_out_of_range_does_not_break_cuda():
     fast = stretto.compile(nn.Embedding(4, 2).to(DEVICE).eval(), torch.tensor([99], device=DEVICE))

@@ -73,10 +73,16 @@ def test_short_time_transforms_and_their_inverses():
         return (
             [spectrum, both, torch.stft(x, 8, center=False, onesided=False, return_complex=False)],
             [torch.istft(spectrum * 2, 16, 4, 12, window), torch.istft(both, 9, normalized=True, return_complex=True)],
-            torch.istft(spectrum, 16, 4, center=False, length=40),
+            torch.istft(spectrum, 16, 4, center=False, length=30),
         )
 
     check(f, sample(2, 50), sample(3, 20), sample(2, 99), shapes=["2..3,20..99"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch 2.11 cannot trace it, so Stretto refuses it there")
+@pytest.mark.filterwarnings("ignore:A window was not provided", "ignore:The length of signal is shorter")
+def test_an_inverse_short_time_transform_is_padded_to_a_longer_length():
+    check(lambda x: torch.istft(x * 1j + x, 16, 4, center=False, length=40), sample(2, 9, 6))
 
 
 @pytest.mark.parametrize(

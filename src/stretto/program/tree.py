@@ -107,6 +107,8 @@ class Tree:
             return build_object(cls, self.keys, children, with_classes(self.context))
         if self.kind == "sequence":
             return cls(children)
+        if cls is torch.nn.utils.rnn.PackedSequence:  # Its batch sizes must be on the CPU, wherever the rest is.
+            children[1] = children[1].cpu()
         if self.kind == "named":
             return cls(*children)
         if self.kind == "registered":

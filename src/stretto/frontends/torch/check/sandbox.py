@@ -17,9 +17,10 @@ _KNOWN: tuple[str, ...] = ("aten::", "prim::", "prims::", "profiler::", "quantiz
 _KNOWN += ("stretto::batched_nms", "stretto::packed_rnn", "stretto_python::")
 _UNSET = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 _INDICES = ("index", "indices", "target", "targets", "offsets", "repeats", "sorter", "lengths")
+_EMBEDDINGS = (aten.embedding, aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
 _ASSERTING = (
     aten._assert_async, aten.bernoulli, aten.bernoulli_, aten.binary_cross_entropy, aten.multinomial, aten.poisson,
-    aten.fake_quantize_per_channel_affine_cachemask,
+    aten.fake_quantize_per_channel_affine_cachemask, aten.masked_scatter, aten.masked_scatter_, aten.normal,
 )  # fmt: skip
 
 
@@ -124,9 +125,10 @@ def _stand_in(op: Any, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> An
 def _rehearse(call: Node) -> None:
     """On a GPU, an index out of range breaks CUDA for the whole process. On the CPU it only raises."""
     named = call.named_args
-    if call.op is aten.embedding.default:  # Its table is too large to copy.
+    if call.op.overloadpacket in _EMBEDDINGS:  # The table is too large to copy, and the CPU takes offsets in any order.
         indices = named["indices"].cpu()
-        if ((indices < 0) | (indices >= len(named["weight"]))).any():
+        ends = [0, *(named["offsets"].tolist() if "offsets" in named else ()), indices.numel()]
+        if ((indices < 0) | (indices >= len(named["weight"]))).any() or ends != sorted(ends) or any(ends[1:-1][:1]):
             raise Inconclusive
     elif call.op.overloadpacket in _ASSERTING or _tensors([named.get(name) for name in _INDICES]):
         run_op(call.op, _moved(call.args, "cpu"), torch.device("cpu"))
