@@ -14,9 +14,9 @@ from stretto import compat
 from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
 from stretto.frontends import paddle
-from stretto.frontends.paddle.program import Type
 from stretto.frontends.paddle.source import load as load_paddle
 from stretto.frontends.torch.source import Source, prepare
+from stretto.frontends.translation.blocks import Type
 from stretto.program.ports import by_position, dims, input_ports
 from stretto.program.signature import Signature
 

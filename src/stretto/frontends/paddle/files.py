@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stretto.errors import StrettoError, summarize
-from stretto.frontends.paddle.program import Type
+from stretto.frontends.translation.blocks import Type
 from stretto.program.signature import dtype_name
 
 PROGRAMS = (".json", ".pdmodel")

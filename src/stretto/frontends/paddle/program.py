@@ -1,20 +1,17 @@
 """Reads a program in PIR, the JSON format of Paddle 3."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from stretto.errors import StrettoError, summarize
-from stretto.program.signature import dtype_name
+from stretto.frontends.translation.blocks import ABSENT, Block, Op, Type
 
 NEWEST_VERSION = 4
 """The format that Paddle 3.3 writes."""
-ABSENT = 0
-"""The id of an optional operand that was left out."""
 
 _ELEMENTS = {
     "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64,
@@ -22,61 +19,6 @@ _ELEMENTS = {
     "bool": torch.bool, "c64": torch.complex64, "c128": torch.complex128,
 }  # fmt: skip
 _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf"}
-
-
-@dataclass(frozen=True)
-class Type:
-    """What the file declares of a tensor. A size of -1 is dynamic."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}{list(self.shape)}"
-
-
-@dataclass(frozen=True)
-class Op:
-    name: str
-    operands: tuple[int, ...]
-    results: tuple[int, ...]
-    types: tuple[Any, ...]
-    """For each result a `Type`, a list of them, or None if it is not made of dense tensors."""
-    attributes: dict[str, Any] = field(default_factory=dict)
-    blocks: tuple["Block", ...] = ()
-
-    def __str__(self) -> str:
-        return f"{self.name} in {self.layer}"
-
-    @property
-    def layer(self) -> str:
-        return str(self.attributes.get("struct_name", "")).strip("/") or "the top layer"
-
-    def reads(self) -> list[int]:
-        """The operands, and what the blocks take from outside."""
-        outside = (value for block in self.blocks for value in block.free())
-        return [value for value in (*self.operands, *outside) if value != ABSENT]
-
-
-@dataclass(frozen=True)
-class Block:
-    arguments: tuple[int, ...]
-    ops: tuple[Op, ...]
-    results: tuple[int, ...]
-
-    def free(self) -> list[int]:
-        """The values that are read here and made outside."""
-        made, free = {ABSENT, *self.arguments}, []
-        for op in self.ops:
-            free += [value for value in op.reads() if value not in made]
-            made.update(op.results)
-        return list(dict.fromkeys((*free, *(value for value in self.results if value not in made))))
-
-    def walk(self) -> Iterator[Op]:
-        for op in self.ops:
-            yield op
-            for block in op.blocks:
-                yield from block.walk()
 
 
 @dataclass(frozen=True)
@@ -153,13 +95,15 @@ def _exactly(kind: type, value: Any) -> Any:
 
 def _op(entry: Any) -> Op:
     dialect, _, name = entry["#"].partition(".")
+    attributes = {_exactly(str, attribute["N"]): _attribute(attribute["AT"]) for attribute in entry["A"]}
     op = Op(
         f"{_DIALECTS.get(dialect, dialect)}.{name}",
         tuple(_exactly(int, operand["%"]) for operand in entry["I"]),
         tuple(_exactly(int, result["%"]) for result in entry["O"]),
         tuple(_type(result["TT"]) for result in entry["O"]),
-        {_exactly(str, attribute["N"]): _attribute(attribute["AT"]) for attribute in entry["A"]},
+        attributes,
         tuple(_block(block) for region in entry.get("regions", ()) for block in region["blocks"]),
+        str(attributes.get("struct_name", "")).strip("/") or Op.layer,
     )
     carried = len(op.results)
     form = len(op.operands), [(len(block.arguments), len(block.results)) for block in op.blocks]

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 
 from stretto.errors import StrettoError
-from stretto.frontends.paddle.interpreter import CONTROL_FLOW, Routine, Values
-from stretto.frontends.paddle.program import ABSENT, Block, Op, Program, Type
+from stretto.frontends.paddle.interpreter import CONTROL_FLOW, PaddleRoutine
+from stretto.frontends.paddle.program import Program
 from stretto.frontends.paddle.registry import TRANSLATIONS, registered_name
-from stretto.frontends.paddle.values import Known, is_small, numbers
+from stretto.frontends.translation.blocks import ABSENT, Block, Op, Type
+from stretto.frontends.translation.interpreter import Values
+from stretto.frontends.translation.values import Known, is_small, numbers
 
 _CPU = torch.device("cpu")
 _RANDOM = ("pd_op.uniform", "pd_op.gaussian", "pd_op.dropout")
@@ -112,7 +114,8 @@ class _Folder:
         self.renamed = outside | results
         self.overwritten |= dict.fromkeys(written, op)
         types = (*op.types, *[None] * len(written))
-        return Op(op.name, (*op.operands, *carried), (*op.results, *results.values()), types, op.attributes, (*blocks,))
+        operands, made = (*op.operands, *carried), (*op.results, *results.values())
+        return replace(op, operands=operands, results=made, types=types, blocks=tuple(blocks))
 
     def is_constant(self, value: int) -> bool:
         return value == ABSENT or value in self.weights or value in self.makers
@@ -138,7 +141,8 @@ class _Folder:
                 needed.add(source)
                 pending += self.makers[source].operands
         in_order = [value] if needed == {value} else [source for source in self.makers if source in needed]
-        routine = Routine(Block((), tuple({id(self.makers[v]): self.makers[v] for v in in_order}.values()), (value,)))
+        ops = {id(self.makers[v]): self.makers[v] for v in in_order}
+        routine = PaddleRoutine(Block((), tuple(ops.values()), (value,)))
         return routine({v: self.known.get(v, self.weights.get(v)) for v in routine.free}, (), _CPU)[0]
 
 
@@ -197,9 +201,8 @@ def _narrowed(op: Op, live: set[int]) -> Op:
         return tuple(itertools.compress(items, wanted))
 
     blocks = [replace(block, arguments=some(saved.arguments)) for block, saved in zip(blocks, op.blocks, strict=True)]
-    return Op(
-        op.name, op.operands[:1] + some(op.operands[1:]), some(op.results), some(op.types), op.attributes, (*blocks,)
-    )
+    operands = op.operands[:1] + some(op.operands[1:])
+    return replace(op, operands=operands, results=some(op.results), types=some(op.types), blocks=tuple(blocks))
 
 
 def _check_support(body: Block) -> None:

@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,13 +11,14 @@ import numpy as np
 import torch
 
 from stretto.errors import StrettoError
-from stretto.frontends import shapes as short_form
 from stretto.frontends.paddle import files
-from stretto.frontends.paddle.module import PaddleModule, by_name, check_input
-from stretto.frontends.paddle.program import Type, read_program
+from stretto.frontends.paddle.module import PaddleModule
+from stretto.frontends.paddle.program import read_program
 from stretto.frontends.paddle.weights import read_weights
 from stretto.frontends.torch import source as from_torch
 from stretto.frontends.torch.source import Source
+from stretto.frontends.translation.blocks import Type
+from stretto.frontends.translation.source import source_of, type_of
 from stretto.program.signature import Input
 
 
@@ -43,19 +43,7 @@ def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     if not isinstance(model, str | os.PathLike | PaddleModule):
         model = load(model, _layer_inputs(model, args, kwargs, dynamic_shapes, shapes))
     module = model if isinstance(model, PaddleModule) else load(model)
-    names = list(module.inputs)
-    shapes = None if shapes is None else short_form.by_name(shapes, names)
-    if args or kwargs:
-        source = from_torch.prepare(module, (), by_name(names, args, kwargs), dynamic_shapes, shapes)
-    else:
-        complete = {name: _full_shape(name, declared, shapes or {}) for name, declared in module.inputs.items()}
-        source = from_torch.prepare(module, (), None, None, complete)
-    if len(source.signature.inputs) != len(names) or any(spec.dtype is None for spec in source.signature.inputs):
-        raise StrettoError(f"The model's inputs are {names}. Give one tensor or NumPy array for each.")
-    for spec, (name, declared) in zip(source.signature.inputs, module.inputs.items(), strict=True):
-        given = _type(spec)
-        check_input(name, declared, given.dtype, given.shape)
-    return replace(source, signature=replace(source.signature, positional=tuple(names)))
+    return source_of(module, args, kwargs, dynamic_shapes, shapes)
 
 
 def _example(value: Any) -> Any:
@@ -65,20 +53,7 @@ def _example(value: Any) -> Any:
 def _type(spec: Input) -> Type:
     if spec.dtype is None:
         raise StrettoError(f"Input '{spec.name}' is not a tensor. A Paddle model takes only tensors.")
-    return Type(spec.dtype, tuple(size if isinstance(size, int) else -1 for size in spec.shape))
-
-
-def _full_shape(name: str, declared: Type, shapes: Mapping[str, Any]) -> Any:
-    """An input's entry in `shapes`, with what the file says of it filled in."""
-    if name not in shapes and -1 in declared.shape:
-        example = ",".join("MIN..MAX" if size < 0 else str(size) for size in declared.shape)
-        raise StrettoError(
-            f"Input '{name}' is {declared}, and its dynamic sizes (-1) have no range. "
-            f"Give them as in shapes={{{name!r}: {example!r}}}, or give example inputs."
-        )
-    text = shapes.get(name, declared.shape)
-    text = ",".join(map(str, text)) if isinstance(text, tuple | list) else text
-    return f"{text}:{str(declared.dtype).removeprefix('torch.')}" if isinstance(text, str) and ":" not in text else text
+    return type_of(spec)
 
 
 def _layer_inputs(layer: Any, *call: Any) -> list[tuple[str, Type]] | None:

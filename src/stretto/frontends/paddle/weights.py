@@ -8,7 +8,7 @@ from typing import BinaryIO
 import torch
 
 from stretto.errors import StrettoError
-from stretto.frontends.paddle.program import Type
+from stretto.frontends.translation.blocks import Type
 
 _DTYPES = {
     0: torch.bool, 1: torch.int16, 2: torch.int32, 3: torch.int64, 4: torch.float16, 5: torch.float32,

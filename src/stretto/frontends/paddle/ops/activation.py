@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stretto.frontends.paddle.ops.elementwise import translate_unary
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Number
+from stretto.frontends.translation.values import Number
 
 for _name in ("hardswish", "logsigmoid", "relu", "relu6", "silu", "softsign"):
     translate_unary(_name, getattr(F, _name))

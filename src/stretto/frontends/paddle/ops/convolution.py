@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stretto.frontends.paddle.ops.shape import channels_first, in_format, pad_ends
+from stretto.frontends.paddle.ops.shape import channels_first, in_format
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Numbers, surely
+from stretto.frontends.translation.tensors import pad_ends
+from stretto.frontends.translation.values import Numbers, surely
 
 _CONVOLUTIONS: dict[int, Any] = {4: F.conv2d, 5: F.conv3d}
 _TRANSPOSED: dict[int, Any] = {4: F.conv_transpose2d, 5: F.conv_transpose3d}

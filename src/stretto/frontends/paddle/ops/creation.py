@@ -6,29 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.frontends.paddle.program import Type
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import (
+from stretto.frontends.translation.blocks import Type
+from stretto.frontends.translation.tensors import filled, stepped
+from stretto.frontends.translation.values import (
     Known,
     Number,
     Numbers,
     Value,
     as_tensor,
-    converted,
     is_small,
-    is_symbolic,
-    numbers,
     surely,
 )
-
-
-def filled(shape: Any, value: Any, dtype: torch.dtype, device: torch.device) -> Value:
-    if isinstance(value, Tensor):
-        return value.reshape(()).to(dtype).expand(shape)
-    (number,) = numbers(value)
-    if is_small(shape):
-        return Known.of([number] * math.prod(shape), dtype, len(shape))
-    return torch.full(shape, converted(number, dtype), dtype=dtype, device=device)
 
 
 def constant(values: list[Any], shape: list[int], dtype: torch.dtype, device: torch.device) -> Value:
@@ -94,18 +83,7 @@ def cast(x: Value, *, out: Type) -> Value:
 
 @translates("arange")
 def arange(start: Number, end: Number, step: Number, *, out: Type, device: torch.device) -> Tensor:
-    # Whole numbers, even of a floating dtype, give a count that is exact in symbols.
-    bounds = [int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step)]
-    start, end, step = bounds
-    if all(isinstance(n, int | torch.SymInt) for n in bounds):
-        count = -((start - end) // step) if is_symbolic(step) or step < 0 else (end - start + step - 1) // step
-        index = torch.arange(torch.sym_max(count, 0), device=device)
-    else:
-        span = converted(end - start, out.dtype) if out.dtype == torch.float32 else end - start
-        ratio = converted(span / step, torch.float32) if out.dtype == torch.float32 else span / step
-        wide = torch.float64 if out.dtype == torch.float64 else torch.float32
-        index = torch.arange(torch.sym_max(math.ceil(ratio), 0), dtype=wide, device=device)
-    return torch.add(index * step, start).to(out.dtype)
+    return stepped(start, end, step, out.dtype, device)
 
 
 @translates("linspace")

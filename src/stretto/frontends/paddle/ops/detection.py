@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Value
+from stretto.frontends.translation.values import Value
 from stretto.targets.pytorch import nms
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.frontends.paddle.program import Type
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Number, Value, converted, scalar
+from stretto.frontends.translation.blocks import Type
+from stretto.frontends.translation.values import Number, Value, converted, scalar
 
 _UNARY = (
     "abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp expm1 floor isfinite isinf "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stretto.frontends.paddle.ops.creation import constant
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Elements, Number, Numbers, as_tensor, numbers, surely
+from stretto.frontends.translation.values import Elements, Number, Numbers, as_tensor, numbers, surely
 
 aten: Any = torch.ops.aten  # Python's indexing compares sizes to find shortcuts, which would narrow a trace.
 _TO_THE_END = 2**31 - 1

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import surely
+from stretto.frontends.translation.values import surely
 
 
 @translates("matmul", "bmm", "mv")

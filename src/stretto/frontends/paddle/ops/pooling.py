@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.frontends.paddle.ops.convolution import is_even, padding_pairs
-from stretto.frontends.paddle.ops.shape import channels_first, in_format, pad_ends
+from stretto.frontends.paddle.ops.shape import channels_first, in_format
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Numbers, surely
+from stretto.frontends.translation.tensors import pad_ends
+from stretto.frontends.translation.values import Numbers, surely
 
 
 @translates("pool2d", "pool3d")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from stretto.frontends.paddle.ops.elementwise import as_declared
-from stretto.frontends.paddle.program import Type
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Number, Numbers
+from stretto.frontends.translation.blocks import Type
+from stretto.frontends.translation.values import Number, Numbers
 
 
 def _axes(x: Tensor, axis: Sequence[int] | None, reduce_all: bool = False) -> list[int]:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.frontends.paddle.ops.shape import channels_first, in_format
-from stretto.frontends.paddle.ops.sizes import times
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Numbers, converted, surely
+from stretto.frontends.translation.arithmetic import times
+from stretto.frontends.translation.values import Numbers, converted, surely
 
 _CUBIC_OVERSHOOT = 3 / 32
 """The negated weight of the outer taps of a cubic, half way between two pixels."""

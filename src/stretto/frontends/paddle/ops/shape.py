@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.frontends.paddle.registry import translates
-from stretto.frontends.paddle.values import Number, Numbers, Value, converted, surely
+from stretto.frontends.translation.tensors import pad_ends
+from stretto.frontends.translation.values import Number, Numbers, Value, converted, surely
 
 
 def channels_first(x: Tensor, data_format: str) -> Tensor:
@@ -14,14 +15,6 @@ def channels_first(x: Tensor, data_format: str) -> Tensor:
 
 def in_format(x: Tensor, data_format: str) -> Tensor:
     return x.movedim(1, -1) if data_format.endswith("C") else x
-
-
-def pad_ends(x: Tensor, pairs: list[tuple[int, int]], value: float = 0, mode: str = "constant") -> Tensor:
-    """Pad the last axes, given in order, before and after."""
-    amounts = [amount for pair in reversed(pairs) for amount in pair]
-    if all(surely(amount == 0) for amount in amounts):
-        return x
-    return F.pad(x, amounts, mode, value if mode == "constant" else None)
 
 
 @translates("reshape")

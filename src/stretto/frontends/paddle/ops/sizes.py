@@ -1,20 +1,16 @@
 """Arithmetic on sizes: the ops that Paddle applies to a shape tensor, element by element."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
-import numpy as np
 import torch
 
-from stretto.frontends.paddle.program import Type
 from stretto.frontends.paddle.registry import follows, translates
-from stretto.frontends.paddle.values import Known, Number, Numbers, Value, converted, is_symbolic
-
-_CHECKED_SIZES = 1 << 16
+from stretto.frontends.translation.arithmetic import exactly, multiply, pairwise
+from stretto.frontends.translation.blocks import Type
+from stretto.frontends.translation.values import Known, Number, Numbers, Value, converted, is_symbolic
 
 
 @translates("shape", "shape64")
@@ -32,79 +28,27 @@ def is_empty(x: Value) -> Known:
     return Known(torch.bool, (math.prod(x.shape) == 0,), 0)
 
 
-@functools.cache
-def _as_fraction(factor: float) -> Fraction | None:
-    """A fraction whose multiples fall between the same integers as float32's products with `factor`."""
-    fraction = Fraction(factor).limit_denominator(4096)
-    if fraction == factor:
-        return fraction
-    size = np.arange(_CHECKED_SIZES)
-    product, exact = size.astype(np.float32) * np.float32(factor), size * fraction.numerator / fraction.denominator
-    return fraction if all((way(product) == way(exact)).all() for way in (np.floor, np.ceil)) else None
-
-
-def times(size: Any, factor: float) -> Any:
-    """A size times a float32, or None if symbols cannot be trusted to round as float32 does."""
-    if not is_symbolic(size):
-        return converted(size * factor, torch.float32)
-    fraction = _as_fraction(factor) if isinstance(size, torch.SymInt) and abs(factor) < _CHECKED_SIZES else None
-    if fraction is None:
-        return None
-    return size * fraction.numerator / fraction.denominator if fraction.denominator > 1 else size * fraction.numerator
-
-
-def _whole(item: Any) -> Any:
-    """An element as an integer, or None if it is not one."""
-    if isinstance(item, float):
-        return int(item) if item.is_integer() else None
-    return item if isinstance(item, int | torch.SymInt) else None
-
-
-def _pairwise(function: Callable[[Any, Any], Any], x: Known, y: Known, dtype: torch.dtype) -> Known | None:
-    (count,) = np.broadcast_shapes(len(x.items), len(y.items))
-    results = [function(x.items[i % len(x.items)], y.items[i % len(y.items)]) for i in range(count)]
-    return None if any(item is None for item in results) else Known.of(results, dtype, max(x.ndim, y.ndim))
-
-
-def _exactly(function: Callable[[Any, Any], Any], divides: bool = False) -> Callable[[Any, Any], Any]:
-    """`function` on constants and on whole symbolic numbers. Floats in symbols would not round as Paddle's do."""
-
-    def apply(a: Any, b: Any) -> Any:
-        if is_symbolic(a) or is_symbolic(b):
-            a, b = _whole(a), _whole(b)
-        if a is None or b is None or any(isinstance(n, float) and not math.isfinite(n) for n in (a, b)):
-            return None
-        return None if divides and not is_symbolic(b) and b == 0 else function(a, b)
-
-    return apply
-
-
-def _multiply(a: Any, b: Any) -> Any:
-    a, b = (b, a) if is_symbolic(b) else (a, b)
-    return times(a, b) if is_symbolic(a) and isinstance(b, float) else _exactly(operator.mul)(a, b)
-
-
 def _follow_binary(name: str, function: Callable[[Any, Any], Any]) -> None:
     @follows(name)
     def binary(x: Known, y: Known, *, out: Type) -> Known | None:
-        return _pairwise(function, x, y, out.dtype)
+        return pairwise(function, x, y, out.dtype)
 
 
 for _name, _function in {
-    "add": _exactly(operator.add),
-    "subtract": _exactly(operator.sub),
-    "multiply": _multiply,
-    "divide": _exactly(operator.truediv, divides=True),
-    "floor_divide": _exactly(operator.floordiv, divides=True),
-    "remainder": _exactly(operator.mod, divides=True),
-    "maximum": _exactly(torch.sym_max),
-    "minimum": _exactly(torch.sym_min),
-    "equal": _exactly(operator.eq),
-    "not_equal": _exactly(operator.ne),
-    "less_than": _exactly(operator.lt),
-    "less_equal": _exactly(operator.le),
-    "greater_than": _exactly(operator.gt),
-    "greater_equal": _exactly(operator.ge),
+    "add": exactly(operator.add),
+    "subtract": exactly(operator.sub),
+    "multiply": multiply,
+    "divide": exactly(operator.truediv, divides=True),
+    "floor_divide": exactly(operator.floordiv, divides=True),
+    "remainder": exactly(operator.mod, divides=True),
+    "maximum": exactly(torch.sym_max),
+    "minimum": exactly(torch.sym_min),
+    "equal": exactly(operator.eq),
+    "not_equal": exactly(operator.ne),
+    "less_than": exactly(operator.lt),
+    "less_equal": exactly(operator.le),
+    "greater_than": exactly(operator.gt),
+    "greater_equal": exactly(operator.ge),
     "logical_and": lambda a, b: converted(a, torch.bool) & converted(b, torch.bool),
     "logical_or": lambda a, b: converted(a, torch.bool) | converted(b, torch.bool),
 }.items():
@@ -114,11 +58,11 @@ for _name, _function in {
 @follows("scale")
 def scale(x: Known, scale: Known, *, bias: float = 0.0, bias_after_scale: bool = True) -> Known | None:
     factor, offset = (Known.of([number], x.dtype, 0) for number in (scale.items[0], bias))
-    steps = [(_multiply, factor, 1), (_exactly(operator.add), offset, 0)]
+    steps = [(multiply, factor, 1), (exactly(operator.add), offset, 0)]
     result: Known | None = x
     for function, operand, neutral in steps if bias_after_scale else reversed(steps):
         if result and (is_symbolic(operand.items[0]) or operand.items[0] != neutral):
-            result = _pairwise(function, result, operand, x.dtype)
+            result = pairwise(function, result, operand, x.dtype)
     return result
 
 

@@ -1,6 +1,6 @@
 """Small tensors whose elements are known without reading an input's data.
 
-Paddle passes sizes, axes and bounds as tensors. Following their elements as numbers, symbolic while
+Saved graphs pass sizes, axes and bounds as tensors. Following their elements as numbers, symbolic while
 tracing, is what lets every shape in the model be worked out from the inputs' ranges.
 """
 
