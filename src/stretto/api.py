@@ -16,7 +16,7 @@ from stretto.compiler.pipeline import Compiler, building_for, trace_model, trace
 from stretto.compiler.recipe import Recipe
 from stretto.compiler.specialize import check_buckets, listed_points
 from stretto.errors import StrettoError
-from stretto.frontends import paddle
+from stretto.frontends import onnx, paddle
 from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.capture import Capture
 from stretto.frontends.torch.check import checked
@@ -71,7 +71,7 @@ def compile(  # noqa: A001
     """Compile a model to TensorRT engines. The model itself is not changed.
 
     Args:
-        model: A module, an exported program, or the path of a `.pt2` file or of a Paddle model.
+        model: A module, an exported program, or the path of a `.pt2` file, an `.onnx` file or a Paddle model.
         args: Example positional arguments. With `shapes` they may be left out.
         kwargs: Example keyword arguments.
         dynamic_shapes: The sizes that vary, as `torch.export.export` takes them.
@@ -97,7 +97,8 @@ def compile(  # noqa: A001
     _check_early(options, calibration is not None, tune)
     check_buckets(buckets, specialize)
     store = open_cache(cache)
-    source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
+    front_end = onnx.prepare if onnx.is_onnx(model) else paddle.prepare if paddle.is_paddle(model) else prepare
+    source = front_end(model, args, kwargs, dynamic_shapes, shapes)
     if tune and source.example is None:
         raise StrettoError(
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."

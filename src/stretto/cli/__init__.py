@@ -12,7 +12,7 @@ import stretto
 from stretto.cli.console import reporting
 
 app = typer.Typer(
-    help="Compile PyTorch and PaddlePaddle models to TensorRT engines, then check, time and ship them.",
+    help="Compile PyTorch, ONNX and PaddlePaddle models to TensorRT engines, then check, time and ship them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_MODELS = "A .pt2 file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
+_MODELS = "A .pt2 or .onnx file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
 _INPUTS = "A .npy, .npz or .safetensors file, or NAME=FILE. Arrays go by name, or else in order."
 
 File = Annotated[Path, Argument(metavar="FILE", help="A file that `stretto compile` or `save` wrote.")]

@@ -19,7 +19,7 @@ import torch
 
 from stretto.cli.console import import_users, users_fault
 from stretto.errors import StrettoError, StrettoWarning, summarize
-from stretto.frontends import paddle
+from stretto.frontends import onnx, paddle
 from stretto.frontends.shapes import labelled
 from stretto.frontends.torch.source import prepare
 
@@ -42,6 +42,8 @@ class Model:
     """The usual ranges for its kind."""
 
     def input_names(self) -> list[str]:
+        if onnx.is_onnx(self.source):
+            return onnx.names_in_shapes(self.source)
         if paddle.is_paddle(self.source) and isinstance(self.source, torch.nn.Module):
             return list(self.source.inputs)  # type: ignore[arg-type]
         if isinstance(self.source, Path):
@@ -82,6 +84,8 @@ def load(spec: str) -> Model:
     if is_code(spec):
         return _from_factory(spec)
     path = Path(spec).expanduser().absolute()
+    if onnx.is_onnx(path):
+        return Model(onnx.load(path), str(path), path.stem)
     if spec and paddle.is_paddle(path):
         generic = path.is_file() and path.stem.lower() in ("inference", "model")
         return Model(
@@ -90,7 +94,7 @@ def load(spec: str) -> Model:
     if not path.is_file():
         raise StrettoError(
             f"There is no model '{spec}'. "
-            "Give a .pt2 file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
+            "Give a .pt2 or .onnx file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
         )
     logging.getLogger("torch.export").addFilter(_has_no_traceback)
     return Model(path, str(path), path.stem)

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from stretto import compat
 from stretto.compiled import CompiledModule
 from stretto.errors import StrettoError
-from stretto.frontends import paddle
+from stretto.frontends import onnx, paddle
 from stretto.frontends.paddle.source import load as load_paddle
 from stretto.frontends.torch.source import Source, prepare
 from stretto.frontends.translation.blocks import Type
@@ -31,7 +31,10 @@ class _Function(torch.nn.Module):
 def runnable(model: Any, signature: Signature) -> Source:
     if isinstance(model, CompiledModule):
         raise StrettoError("The source is a compiled model too. Pass the model that it was compiled from.")
-    if paddle.is_paddle(model):
+    module: torch.nn.Module
+    if onnx.is_onnx(model):
+        module = onnx.load(model)
+    elif paddle.is_paddle(model):
         module = _from_paddle(model)
     elif isinstance(model, str | os.PathLike | ExportedProgram):
         with warnings.catch_warnings(action="ignore"):  # They are about ranges, which `signature` has settled.

@@ -95,12 +95,12 @@ def branch(blocks: list[Routine], values: Values, condition: Any, device: torch.
             pass
         else:
             return taken(values, (), device)
-    traced, restore = _lifted({value: values[value] for block in blocks for value in block.free})
+    traced, restore = lifted({value: values[value] for block in blocks for value in block.free})
 
     def arm(block: Routine) -> Callable[..., tuple[Tensor, ...]]:
-        return lambda *inner: _fresh(block(restore(inner), (), device), device)
+        return lambda *inner: fresh(block(restore(inner), (), device), device)
 
-    results: Sequence[Any] = torch.ops.higher_order.cond(_flag(condition, device), *map(arm, blocks), traced)
+    results: Sequence[Any] = torch.ops.higher_order.cond(as_flag(condition, device), *map(arm, blocks), traced)
     return results
 
 
@@ -119,10 +119,10 @@ def loop(body: Routine, values: Values, state: list[Any], device: torch.device) 
             after[i].new_zeros(after[i].shape) if i in unread and not _same_shape(x, after[i]) else x
             for i, x in enumerate(state)
         ]
-    traced, restore = _lifted({value: values[value] for value in body.free})
+    traced, restore = lifted({value: values[value] for value in body.free})
 
     def carried(results: list[Any]) -> tuple[Tensor, ...]:
-        return _fresh([_flag(results[0], device), *results[1:]], device)
+        return fresh([as_flag(results[0], device), *results[1:]], device)
 
     def turn(*inner: Any) -> tuple[Tensor, ...]:
         return carried(body(restore(inner[len(state) :]), inner[1 : len(state)], device))
@@ -142,18 +142,18 @@ def _same_shape(a: Any, b: Any) -> bool:
     return a.ndim == b.ndim and all(surely(m == n) for m, n in zip(a.shape, b.shape, strict=True))
 
 
-def _flag(condition: Any, device: torch.device) -> Any:
+def as_flag(condition: Any, device: torch.device) -> Any:
     return as_tensor(condition, device).reshape(()).bool()
 
 
-def _fresh(results: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
+def fresh(results: Sequence[Any], device: torch.device) -> tuple[Tensor, ...]:
     """PyTorch wants a traced block's results to share no memory, and to agree in strides."""
     if any(isinstance(result, list) for result in results):
         raise NotImplementedError("a tensor array cannot leave a block whose condition is known only at run time")
     return tuple(as_tensor(result, device).clone(memory_format=torch.contiguous_format) for result in results)
 
 
-def _lifted(values: Values) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], Values]]:
+def lifted(values: Values) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], Values]]:
     """The tensors and sizes that a traced block must take as operands, and how to put them back."""
 
     def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
