@@ -45,7 +45,7 @@ class Program:
 
     def deciding_inputs(self) -> dict[str, list[str]]:
         """For each operand that must be a constant, such as an axis, the inputs whose values it comes from."""
-        sources = {value: {name} for name, value in zip(self.inputs, self.body.arguments, strict=True)}
+        sources = {value: frozenset([name]) for name, value in zip(self.inputs, self.body.arguments, strict=True)}
         found = {}
         for op in self.body.walk():
             rule = TRANSLATIONS.get(op.name)
@@ -53,8 +53,8 @@ class Program:
                 if rule and (names := sources.get([*op.operands, *[ABSENT] * (index + 1)][index])):
                     found[f"the operand '{rule.names[index]}' of {op}"] = sorted(names)
             if op.name not in ("Shape", "Size"):
-                sources |= dict.fromkeys(op.results, {name for value in op.reads() for name in sources.get(value, ())})
-                sources.pop(ABSENT, None)
+                read = frozenset(name for value in op.reads() for name in sources.get(value, ()))
+                sources |= {value: read for value in op.results if value != ABSENT}
         return found
 
 

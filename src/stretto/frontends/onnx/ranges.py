@@ -34,9 +34,10 @@ def complete(
     """An entry of `shapes` for every input, and the largest sizes of the outputs that `shapes` names."""
     size_names = [name for name in program.size_names if name not in program.inputs]
     given = {} if shapes is None else short_form.by_name(shapes, program.names)
-    hints = dict(examples)
+    hints, seen = dict(examples), dict(_named_sizes(program, examples))
     for name in set(size_names) & given.keys():
-        hints |= {name: [n] for own, n in _named_sizes(program, examples) if own == name}
+        if name in seen:
+            hints[name] = [seen[name]]
         if isinstance(text := given[name], int) or (isinstance(text, str) and re.match(r"\s*[0-9]", text)):
             given[name] = f"{_identifier(name)}={text}"
     parsed = short_form.parse(given, hints)

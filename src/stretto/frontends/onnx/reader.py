@@ -13,6 +13,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 
 from stretto.frontends.onnx import files
 from stretto.frontends.onnx.dtypes import GRIDS, carried
+from stretto.frontends.onnx.fusion import fused
 from stretto.frontends.onnx.known import from_tensor, is_few
 from stretto.frontends.translation.blocks import ABSENT, Block, Op
 from stretto.frontends.translation.interpreter import Values
@@ -64,7 +65,7 @@ class Reader:
         for value, result in zip(graph.output, results, strict=True):
             if result in self.grids:
                 carried(self.grids[result], f"the output '{value.name}'")
-        return pruned(Block(tuple(arguments.values()), tuple(ops), results))
+        return pruned(Block(tuple(arguments.values()), tuple(fused(ops)), results))
 
     def call(self, function: FunctionProto, node: NodeProto, operands: Sequence[int], outer: Scope) -> Block:
         """The body of `function`, with the attributes of `node`, reading `operands`."""
@@ -73,7 +74,7 @@ class Reader:
         scope = Scope({**outer.opsets, **opsets_of(function)}, outer.values.new_child(own), given, outer.caller)
         ops = [op for inner in function.node for op in self._node(inner, scope)]
         wanted = zip(function.output, node.output, strict=False)
-        return Block((), tuple(ops), tuple(self._value(name, scope) if asked else ABSENT for name, asked in wanted))
+        return Block((), tuple(fused(ops)), tuple(self._value(name, scope) if asked else ABSENT for name, asked in wanted))
 
     def _value(self, name: str, scope: Scope) -> int:
         if name not in scope.values:
@@ -104,6 +105,9 @@ class Reader:
         scope.values.update((value, result) for value, result in zip(node.output, results, strict=True) if value)
 
     def _on_grids(self, op: Op) -> Op:
+        """Refuses a type that is not carried, unless it goes from a constant or a quantiser to a dequantiser."""
+        if op.name == "Cast" and isinstance(op.attributes.get("to"), int):
+            carried(op.attributes["to"], f"the result of {op}")
         narrow = [self.grids[value] for value in op.operands if value in self.grids]
         if op.name == "QuantizeLinear" and (code := [*narrow, op.attributes.get("output_dtype")][0]) in GRIDS:
             self.grids[op.results[0]] = op.attributes["output_dtype"] = code

@@ -67,7 +67,7 @@ def dequantize(
 @translates("DynamicQuantizeLinear")
 def quantize_to_fit(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.float().amin().clamp(max=0), x.float().amax().clamp(min=0)
-    scale = torch.where(high == low, 1, high - low) / 255
+    scale = torch.where(high == low, 1, (high - low) / 255)
     zero = _rounded(-low / scale, None, CODES[torch.uint8])
     return quantize(x, scale, zero), scale, zero
 

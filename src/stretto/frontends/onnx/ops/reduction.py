@@ -39,6 +39,21 @@ def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return x
 
 
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    """The largest term is 1, and is kept out of the sum so that it does not swallow the small ones."""
+    x = _widened(x)
+    top = _extreme(x, axes, True, True).nan_to_num(0, 0, 0)
+    largest = x == top
+    rest = (x - top).exp().masked_fill(largest, 0).sum(axes, True) + (largest.sum(axes, True) - 1)
+    y = top + rest.log1p()
+    return y if keep else y.squeeze(axes)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = _widened(x) - _extreme(x, [axis], True, True)
+    return cast_to(shifted - _log_sum_exp(shifted, [axis], True), x.dtype)
+
+
 def _reduction(name: str, function: Callable[[Tensor, list[int], bool], Tensor]) -> None:
     @translates(name, constant="axes")
     def reduce(x: Tensor, axes: Numbers | None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
@@ -57,7 +72,7 @@ _reduction("ReduceL1", lambda x, axes, keep: x.abs().sum(axes, keep))
 _reduction("ReduceL2", lambda x, axes, keep: _widened(x).square().sum(axes, keep).sqrt())
 _reduction("ReduceSumSquare", lambda x, axes, keep: x.square().sum(axes, keep))
 _reduction("ReduceLogSum", lambda x, axes, keep: _widened(x).sum(axes, keep).log())
-_reduction("ReduceLogSumExp", torch.logsumexp)
+_reduction("ReduceLogSumExp", _log_sum_exp)
 
 
 def _place_of(name: str, function: Callable[..., Tensor]) -> None:
@@ -100,7 +115,7 @@ def _over_rows(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
 
 
 _over_rows("Softmax", torch.softmax)
-_over_rows("LogSoftmax", torch.log_softmax)
+_over_rows("LogSoftmax", _log_softmax)
 _over_rows("Hardmax", _hardmax)
 
 
@@ -170,5 +185,5 @@ def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @translates("LRN")
 def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    squares = F.pad(x.square(), [0, 0] * (x.ndim - 2) + [(size - 1) // 2, size // 2])
-    return x / (squares.unfold(1, size, 1).mean(-1) * alpha + bias).pow(beta)
+    squares = F.pad(_widened(x).square(), [0, 0] * (x.ndim - 2) + [(size - 1) // 2, size // 2])
+    return cast_to(x / (squares.unfold(1, size, 1).mean(-1) * alpha + bias).pow(beta), x.dtype)

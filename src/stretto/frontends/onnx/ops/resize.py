@@ -18,7 +18,7 @@ from stretto.frontends.translation.values import Known, Value, as_tensor, conver
 
 @dataclass(frozen=True)
 class _Axis:
-    """It goes from `length` to `size`, at a scale of `up / down`. Those are whole if they can be, to keep ties exact."""
+    """From `length` to `size`, at a scale of `up / down`. Those are whole if they can be, to keep ties exact."""
 
     length: Any
     size: Any
