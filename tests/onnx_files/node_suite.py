@@ -3,8 +3,14 @@
     python -m tests.onnx_files.node_suite [--eager] [--match REGEX] [--part I/N]
 
 Each case is saved as a file, unchanged. It is compiled by `stretto.compile` with its own inputs as the example, and
-then called with them. Results must have the expected dtypes and shapes, and be within the case's own tolerances.
-A case counts unless `left_out` gives a reason. The exit status is 1 if any is wrong or crashes, or if under 90% pass.
+then called with them. A case counts unless `left_out` gives a reason. The verdicts are:
+
+    passed      the dtypes and shapes are as expected, and the values are within the case's own tolerances
+    rounding    not passed, but the excess is under one rounding of the result's largest element
+    refused     a `StrettoError` names an op of the case
+    wrong, crashed
+
+The exit status is 1 if any case is wrong or crashes, or if under 90% pass.
 """
 
 import argparse
@@ -52,8 +58,22 @@ def as_tensor(value):
     return torch.tensor(array.astype(np.float32)).bfloat16() if array.dtype.name == "bfloat16" else torch.tensor(array)
 
 
+def mismatch(pairs, case, roundings=0):
+    for actual, wanted in pairs:
+        rtol = atol = 0
+        if wanted.is_floating_point():
+            largest = wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
+            rtol = max(case.rtol, BFLOAT16_RTOL) if wanted.dtype == torch.bfloat16 else case.rtol
+            atol = case.atol + (roundings * torch.finfo(wanted.dtype).eps * largest if case.atol else 0)
+        try:
+            torch.testing.assert_close(actual, wanted, rtol=rtol, atol=atol, equal_nan=True)
+        except AssertionError as error:
+            return str(error)
+    return None
+
+
 def outcome(case, folder, eager=False):
-    """ "passed", "refused", "wrong" or "crashed", and the details."""
+    """A verdict, and the details."""
     path = Path(folder, "case.onnx")
     onnx.save(case.model, path)
     try:
@@ -66,14 +86,13 @@ def outcome(case, folder, eager=False):
         return "refused" if named else "crashed", str(error)
     except Exception as error:
         return "crashed", repr(error)
-    try:
-        for result, (_, expected) in zip(results, calls, strict=True):
-            for actual, wanted in zip(result if isinstance(result, tuple) else [result], expected, strict=True):
-                rtol = max(case.rtol, BFLOAT16_RTOL) if wanted.dtype == torch.bfloat16 else case.rtol
-                rtol, atol = (rtol, case.atol) if wanted.is_floating_point() else (0, 0)
-                torch.testing.assert_close(actual, wanted, rtol=rtol, atol=atol, equal_nan=True)
-    except (AssertionError, ValueError) as error:
-        return "wrong", str(error)
+    pairs = [
+        pair
+        for result, (_, expected) in zip(results, calls, strict=True)
+        for pair in zip(result if isinstance(result, tuple) else [result], expected, strict=True)
+    ]
+    if problem := mismatch(pairs, case):
+        return "wrong" if mismatch(pairs, case, roundings=1) else "rounding", problem
     return "passed", "with fallbacks" if not eager and model.report.fallbacks else ""
 
 

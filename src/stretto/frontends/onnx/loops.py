@@ -97,7 +97,8 @@ class Loop:
         def turn(flag: Tensor, index: Tensor, *inner: Any) -> tuple[Tensor, ...]:
             before, (_, *outside) = inner[count : count + len(stacks)], inner[count + len(stacks) :]
             again, *made = as_tensor(list(self.step(restore(outside), index, list(inner[:count]))), device)
-            after = [x.index_put((index.reshape(1),), row[None]) for x, row in zip(before, made[count:], strict=True)]
+            rows = made[count:] if stacks else []  # They are dropped while the turns are counted.
+            after = [x.index_put((index.reshape(1),), row[None]) for x, row in zip(before, rows, strict=True)]
             return fresh([as_flag(again, device), index + 1, *made[:count], *after], device)
 
         def goes_on(flag: Tensor, index: Tensor, *inner: Any) -> Tensor:

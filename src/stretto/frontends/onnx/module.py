@@ -11,7 +11,8 @@ from stretto.frontends.onnx.program import Program
 from stretto.frontends.translation.blocks import Type
 from stretto.frontends.translation.interpreter import Values
 from stretto.frontends.translation.module import TranslatedModule
-from stretto.frontends.translation.values import Known
+from stretto.frontends.translation.values import Known, as_tensor
+from stretto.targets.pytorch.library import REQUIRE
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,23 @@ class _Body:
 
     def __call__(self, outer: Values, arguments: Sequence[Any], device: torch.device) -> list[Any]:
         given = dict(zip(self.program.inputs, arguments, strict=True))
-        for name, fixed in self.promises.values.items():
-            differences = (given[name] != fixed.tensor(device)).sum().item()
-            torch._check(differences == 0, lambda name=name: f"Input '{name}' differs from its example")
         results = self.routine(outer, list((given | dict(self.promises.values)).values()), device)
         for name, result in zip(self.program.outputs, results, strict=True):
             if name in self.promises.limits:
                 _limit(name, result.shape, self.promises.limits[name])
+        for name, fixed in self.promises.values.items():
+            problem = (
+                f"Input '{name}' decides an axis or the like, so the model was compiled for its values in the example, "
+                f"{list(fixed.items)}. Pass those, or compile again with these."
+            )
+            results[0] = _required(as_tensor(results[0], device), (given[name] == fixed.tensor(device)).all(), problem)
         return results
+
+
+def _required(result: Any, holds: torch.Tensor, problem: str) -> Any:
+    if isinstance(result, list):
+        return [_required(item, holds, problem) for item in result]
+    return REQUIRE(result, holds, problem)
 
 
 def _limit(name: str, shape: Sequence[Any], limits: Sequence[int]) -> None:

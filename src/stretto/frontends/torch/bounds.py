@@ -1,6 +1,7 @@
 """Finds limits for the sizes that data decides. An engine needs them, and export gives almost none."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ aten = torch.ops.aten
 _AT_MOST_ALL = {
     aten.nonzero, aten.nonzero_numpy, aten.argwhere, aten.where, aten._unique, aten._unique2, aten.unique_consecutive,
 }  # fmt: skip
+_FAR = 2**31
 _READS = (aten.item, aten._local_scalar_dense)
 
 
@@ -62,6 +64,19 @@ def _limits_from_checks(symbol: Symbol, checks: tuple[Condition, ...]) -> Iterat
                 continue
         if sizes.kind_of(limit) is int and symbol not in set(sizes.symbols(limit)):
             yield limit
+        elif math.isinf(symbol.high) and set(sizes.symbols(check)) == {symbol}:
+            yield from _last_to_pass(symbol, symbol - limit)
+
+
+def _last_to_pass(symbol: Symbol, excess: Size) -> Iterator[int]:
+    """A limit past which `excess` is sure to be positive, as in `256 * n - 1000`."""
+
+    def fails_from(low: int) -> bool:
+        tail = replace(symbol, low=low, high=_FAR, tuned=low)
+        return bool(sizes.bounds(sizes.substitute(excess, {symbol.name: tail}))[0] > 0)
+
+    if sizes.kind_of(excess) is int and (first := bisect_left(range(_FAR), True, key=fails_from)) < _FAR:
+        yield first - 1
 
 
 def slice_length(x: Var, dim: int, start: Any, end: Any, step: Size) -> Size:

@@ -23,7 +23,12 @@ def optimize(graph: AtenGraph, half: torch.dtype | None, stays_wide: Callable[[N
     graph = precompute_tables(freeze_observers(graph))
     graph = fold_into_convolutions(fold_constants(graph, keep=rounds), lambda node: None if stays_wide(node) else half)
     graph = recognize_linears(recognize_gelu(graph))
-    return fold_constants(lower_precision(graph, half, stays_wide), keep=rounds) if half else graph
+    if not half:
+        return graph
+    # What the model rounds to whole numbers, as a product of integers, needs more digits than a half type has.
+    whole = {node.args[0] for node in graph.nodes if node.op is torch.ops.aten.round.default}
+    graph = lower_precision(graph, half, lambda node: stays_wide(node) or not whole.isdisjoint(node.outputs))
+    return fold_constants(graph, keep=rounds)
 
 
 def fuse(graph: AtenGraph) -> AtenGraph:

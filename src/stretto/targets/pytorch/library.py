@@ -34,6 +34,16 @@ BATCHED_NMS = _define(
 )
 
 
+def _require(x: Tensor, holds: Tensor, problem: str) -> Tensor:
+    if not holds:
+        raise StrettoError(problem)
+    return x.clone()
+
+
+REQUIRE = _define("require(Tensor x, Tensor holds, str problem) -> Tensor", _require, lambda x, *_: x.clone())
+"""A copy of `x`, or else an error. Unlike an assertion, it is kept as long as its result is read."""
+
+
 def _packed_rnn(
     x: Tensor, lengths: Tensor, states: list[Tensor], weights: list[Tensor], mode: str, *options: Any
 ) -> list[Tensor]:

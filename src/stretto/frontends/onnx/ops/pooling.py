@@ -86,6 +86,8 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> Tensor:
     windows = _Windows(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    if ceil_mode and count_include_pad and set(windows.dilations) != {1}:
+        raise NotImplementedError("with dilations, `ceil_mode` and `count_include_pad`, runtimes differ on its divisor")
     if windows.native and set(windows.dilations) == {1} and windows.rank < 3:
         pool = getattr(F, f"avg_pool{windows.rank}d")
         return pool(x, kernel_shape, windows.strides, windows.native, windows.ceil, bool(count_include_pad))  # type: ignore[no-any-return]

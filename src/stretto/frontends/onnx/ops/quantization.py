@@ -52,7 +52,6 @@ def quantize(
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    """Ending in a cast to float32 also keeps `precision` from narrowing a product of two of these."""
     return (x if zero is None else x.int() - _spread(zero.int(), x, axis, block_size)).float()
 
 

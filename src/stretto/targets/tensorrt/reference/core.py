@@ -64,8 +64,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "leaky_relu": lambda x, alpha, beta: F.leaky_relu(x, alpha),
     "clip": lambda x, alpha, beta: x.clamp(alpha, beta),
     "hard_sigmoid": lambda x, alpha, beta: (x * alpha + beta).clamp(0, 1),
-    # With AVX-512, `F.gelu` gives NaN for infinity.
-    "gelu_erf": lambda x, alpha, beta: torch.where(x == math.inf, x, F.gelu(x)),
+    # On some CPUs `F.gelu` gives NaN for infinity, and is 0.2% off at -4.
+    "gelu_erf": lambda x, alpha, beta: x * 0.5 * (1 + (x * math.sqrt(0.5)).erf()),
     "gelu_tanh": lambda x, alpha, beta: F.gelu(x, approximate="tanh"),
 }
 
