@@ -28,7 +28,8 @@ def source_of(
     for spec, (name, declared) in zip(source.signature.inputs, module.inputs.items(), strict=True):
         given = type_of(spec)
         module.check_input(name, declared, given.dtype, given.shape)
-    return replace(source, signature=replace(source.signature, positional=tuple(names)))
+    # As keywords, they would cost more traces, to see whether their order matters.
+    return replace(source, signature=replace(source.signature, positional=tuple(names)), by_position=len(names))
 
 
 def type_of(spec: Input) -> Type:
