@@ -82,6 +82,18 @@ def functionalized(program: torch.export.ExportedProgram, table: dict[Any, Any])
     return functional
 
 
+def composite_kernels() -> dict[OpOverload, Callable[..., Any]]:
+    """The definitions of the ops that are made of others, and that export keeps whole. Other libraries' too.
+
+    Unlike `op.decompose`, these stay the same while export replaces the ops' kernels.
+    """
+    from torch._export.utils import _collect_all_valid_cia_ops  # noqa: PLC0415 (slow, and loading needs none)
+
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    ops = (op for op in _collect_all_valid_cia_ops() if isinstance(op, OpOverload))
+    return {op: op.py_kernels.get(key) or partial(op._op_dk, key) for op in ops}
+
+
 def as_plain_writes(op: HigherOrderOperator) -> Callable[..., Any]:
     """`op`, or if it is `auto_functionalized_v2`, the clones and the writing op that it stands for."""
     from torch._higher_order_ops import auto_functionalize  # noqa: PLC0415 (slow, and loading needs none)

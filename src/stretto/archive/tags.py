@@ -78,7 +78,7 @@ _TAGS: dict[str, tuple[type | int, str]] = {
     "WideMatMul": (layers.WideMatMul, ""),
     "Window": (layers.Window, "stride before after"),
     # The trace. Loading does not import the compiler, so a number is the place of a class in its `TRACE_KINDS`.
-    "Recipe": (0, "captured options aliases dropped viewed"),
+    "Recipe": (0, "captured options aliases dropped viewed forms"),
     "Capture": (1, "paths refusals changes_python tested"),
     "Path": (2, "graph tree condition"),
     "Options": (3, "precision fallback in_pytorch in_fp32 flipped"),

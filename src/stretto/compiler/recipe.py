@@ -8,7 +8,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from stretto import compat
 from stretto.archive.walk import rewritten
 from stretto.compiler.options import Options
 from stretto.errors import StrettoError, summarize
+from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.capture import Capture, Path
 from stretto.frontends.torch.source import Source
 from stretto.graph.aten import AtenGraph, Var
@@ -38,14 +39,16 @@ class Recipe:
     """The weights whose `Var`s hold no data."""
     viewed: tuple[str, ...]
     """The weights that the trace also reads through a view that was made before it."""
+    forms: dict[str, str] = field(default_factory=dict)
+    """The class and the settings of each weight that is a tensor subclass. The other fields name only its parts."""
 
     @classmethod
     def of(cls, source: Source, captured: Capture, options: Options) -> "Recipe":
-        tensors = _tensors_of(source.module)
+        tensors = subclasses.flattened(whole := _tensors_of(source.module))
         groups: defaultdict[Any, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
             groups[_place(tensor)].append(name)
-        checkpointed = source.module.state_dict(keep_vars=True)
+        checkpointed = subclasses.flattened(source.module.state_dict(keep_vars=True))
         aliases: dict[str, tuple[str, ...]] = {name: (name,) for name in checkpointed}
         aliases |= {name: tuple(group) for group in groups.values() for name in group}
         weights = {name: _place(tensor) for name, tensor in tensors.items() if name in checkpointed}
@@ -65,13 +68,15 @@ class Recipe:
                 viewed[name] = None
             return replace(var, data=var.data.to("cpu", copy=True))
 
-        return cls(rewritten(captured, Var, release), options, aliases, tuple(dropped), tuple(viewed))
+        emptied = rewritten(captured, Var, release)
+        return cls(emptied, options, aliases, tuple(dropped), tuple(viewed), subclasses.forms(whole))
 
     def filled(self, weights: Weights) -> Capture:
         """The trace with `weights` in it, which it aliases."""
         return self.fill(read_weights(weights))
 
     def fill(self, given: Mapping[str, Any]) -> Capture:
+        given = self._parts(given)
         if self.viewed:
             raise StrettoError(
                 f"The model keeps a view of {_some(list(self.viewed))} in an attribute, which a swap would leave "
@@ -112,8 +117,19 @@ class Recipe:
 
         return replace(captured, paths=[replace(path, graph=restarted(path.graph)) for path in captured.paths])
 
+    def _parts(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        forms = subclasses.forms(given)
+        for name in [name for name in (*given, *forms) if forms.get(name) != self.forms.get(name)]:
+            new, old = (side.get(name, "plain tensor") for side in (forms, self.forms))
+            raise StrettoError(
+                f"The new '{name}' is a {new}, but the model was compiled with a {old}. "
+                "Quantise the new weights in the same way, or compile the new model itself."
+            )
+        return subclasses.flattened(given)
+
     def buffers(self, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The new values of those buffers that calls update."""
+        given = subclasses.flattened(given)
         updated = [var for path in self.captured.paths for var in path.graph.state]
         return {var.name: value for var in updated if (value := self.value(var, given)) is not None}
 

@@ -16,3 +16,5 @@ class Fused(Enum):
     """
     INT8_LINEAR = "linear layer in int8"
     """(x, its scale, the weight's integers, the scale of each of their rows, bias). `x` is on its grid already."""
+    STORED = "weight that stays small"
+    """(a constant, what each of its integers stands for or None). It is held in few bits, and nothing folds it."""

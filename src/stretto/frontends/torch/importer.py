@@ -20,6 +20,7 @@ from stretto.frontends.torch.strides import STRIDED, Memory
 from stretto.frontends.torch.symbolic import Translator
 from stretto.graph import sizes
 from stretto.graph.aten import COND, WHILE_LOOP, AtenGraph, Node, Origin, Var, full_arguments, leaves, map_leaves
+from stretto.graph.patterns import calls
 
 aten = torch.ops.aten
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
@@ -223,6 +224,23 @@ class Importer:
         self._nodes.append(Node(op, full_arguments(op, (), kwargs), results, self._origin(node)))
         return result
 
+    def _integer_product(self, node: fx.Node, *operands: Var) -> Any:
+        """Of int8 matrices, which quantisation libraries may have cast to float first."""
+
+        def uncast(x: Var) -> Any:
+            casts = (
+                made for made in reversed(self._nodes) if x in made.outputs and calls(made, aten.to, aten._to_copy)
+            )
+            return next((cast.args[0] for cast in casts), x) if x.dtype.is_floating_point else x
+
+        args = tuple(map(uncast, operands))
+        if any(x.dtype != torch.int8 for x in args):
+            raise StrettoError(
+                f"The model uses `out_dtype` on other than int8 ({origin_of(node).source}). Use `torch.mm` and a cast."
+            )
+        self._nodes.append(Node(aten._int_mm.default, args, (self._fresh(node.meta["val"]),), self._origin(node)))
+        return self._nodes[-1].results[0]
+
     def _higher_order(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = node.target.name()  # type: ignore[union-attr]
         if node.target in (COND, WHILE_LOOP):
@@ -233,6 +251,8 @@ class Importer:
             return self._scan(node, args[0], [], *args[1:3])
         if name == "auto_functionalized":
             return self._writing_op(node, args[0], kwargs)
+        if name == "out_dtype" and args[:2] == (aten.mm.default, torch.int32):
+            return self._integer_product(node, *args[2:])
         if name not in _SCOPES:
             raise StrettoError(
                 f"The model uses `{name}` ({origin_of(node).source}), which Stretto cannot compile. "

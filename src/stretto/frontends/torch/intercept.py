@@ -6,6 +6,7 @@ PyTorch finds a recurrent network's shapes by unrolling it, which fixes the leng
 shapes. The importer puts the original back, so no double is ever run or saved.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,9 +15,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stretto import compat
-from stretto.errors import StrettoError
+from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.contiguity import Contiguity
 from stretto.frontends.torch.library import packing
+from stretto.frontends.torch.lines import users_line
 from stretto.frontends.torch.rebinding import Rebindings
 from stretto.frontends.torch.substitutes import substituted
 
@@ -208,7 +210,11 @@ class Interceptor(TorchFunctionMode):
                 func = _DOUBLES[func]
             elif isinstance(func, compat.HigherOrderOperator):
                 func = compat.as_plain_writes(func)
-            return self.contiguity.call(func, args, kwargs)
+            try:
+                return self.contiguity.call(func, args, kwargs)
+            except (RuntimeError, TypeError):
+                subclasses.refuse_strays([args, [*kwargs.values()]], users_line(sys._getframe()))
+                raise
         return func(*args, **(kwargs or {}))
 
 

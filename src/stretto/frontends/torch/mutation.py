@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from stretto import compat
 from stretto.errors import StrettoError
+from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.lines import MODEL, origin_of
 from stretto.frontends.torch.strides import STRIDED
 from stretto.graph.aten import full_arguments, leaves
@@ -95,9 +96,10 @@ def _only_local_writes(module: GraphModule) -> bool:
 
 
 def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
-    """`program`, in which every in-place op that is left may be read as its `pure_twin`."""
+    """`program`, in which every in-place op that is left may be read as its `pure_twin`, and no subclass is left."""
     modules = [m for m in program.graph_module.modules() if isinstance(m, GraphModule)]
-    if all(map(_only_local_writes, modules)):
+    wrapped = subclasses.need_opening(program)
+    if not wrapped and all(map(_only_local_writes, modules)):
         return program
     for module in modules:
         _keep_aliases(module)
@@ -108,7 +110,7 @@ def without_distant_writes(program: ExportedProgram) -> ExportedProgram:
     known = torch.export.default_decompositions() if opened else {}
     table = {op: known[op] for op in opened if op in known}
     try:
-        return compat.functionalized(program, table)
+        return (subclasses.opened if wrapped else compat.functionalized)(program, table)
     except RuntimeError:
         _refuse_written_constants(program)  # PyTorch's own error for these names no line.
         raise

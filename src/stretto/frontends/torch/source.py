@@ -16,6 +16,7 @@ from stretto import compat
 from stretto.compat import pytree
 from stretto.errors import StrettoError, StrettoWarning, summarize
 from stretto.frontends import shapes as short_form
+from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.conversions import Conversions
 from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs, spanning
 from stretto.graph import sizes
@@ -131,6 +132,7 @@ def _parameters(module: torch.nn.Module, count: int) -> tuple[list[str], dict[st
 def _from_module(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, shapes: Any, dims: Dims
 ) -> Source:
+    subclasses.check_weights(module)
     weights = list(itertools.chain(module.parameters(), module.buffers()))
     invented = shapes is not None and not args and not kwargs
     if invented:
@@ -193,6 +195,11 @@ def _describe(name: str, leaf: Any) -> Input:
         return Input(name, value=leaf)
     if leaf.layout != torch.strided or leaf.is_nested:
         raise StrettoError(f"Input '{name}' is sparse or nested. Pass a dense tensor.")
+    if subclasses.is_wrapper(leaf):
+        raise StrettoError(
+            f"Input '{name}' is a {type(leaf).__name__}, a tensor subclass whose elements an engine cannot read. "
+            "Pass a plain tensor, or if it is a weight, make it a parameter or a buffer."
+        )
     return Input(name, leaf.dtype, tuple(leaf.shape))
 
 

@@ -28,6 +28,7 @@ from stretto.frontends.torch.lines import MODEL, is_users
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import PLAIN, Source
+from stretto.frontends.torch.subclasses import has_parts
 from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
 from stretto.frontends.torch.values import Values
 from stretto.graph import sizes
@@ -145,9 +146,9 @@ class _Notes:
         if self.source.device.type != "cpu":
             self.tree = self.tree.keeping_on_cpu(isinstance(x, torch.Tensor) and x.is_cpu for x in self.outputs)
         for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
-            if not isinstance(leaf, (*PLAIN, *_TRACED)):
+            if not isinstance(leaf, (*PLAIN, *_TRACED)) or has_parts(leaf):
                 raise StrettoError(
-                    f"The model returns a {type(leaf).__name__} as {name}. Return tensors in tuples, lists, "
+                    f"The model returns a {type(leaf).__name__} as {name}. Return plain tensors in tuples, lists, "
                     "dicts or dataclasses."
                 )
         return tuple(leaf for leaf in self.outputs if isinstance(leaf, _TRACED))

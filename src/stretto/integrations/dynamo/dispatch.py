@@ -17,7 +17,7 @@ from stretto.compiler.specialize import check_buckets
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.integrations.dynamo.build import Build, compile_range, passed_arguments, ranges_around
 from stretto.integrations.dynamo.graph import DynamoGraph, Values
-from stretto.integrations.dynamo.weights import Watch, bits
+from stretto.integrations.dynamo.weights import Watch, can_be_watched
 from stretto.runtime.runner import Runner
 from stretto.targets.tensorrt import library
 
@@ -113,7 +113,7 @@ class Dispatcher:
 
     def _watch_weights(self, args: Sequence[Any]) -> None:
         steady = (index for index in self._graph.weights if self._changes[index] < CHANGES_TO_BECOME_INPUT)
-        self._constants = [index for index in steady if bits(args[index]) is not None]
+        self._constants = [index for index in steady if can_be_watched(args[index])]
         self._watch = Watch({index: args[index] for index in self._constants}, self._settings["watch_weights"])
 
     def _compile(self, args: Sequence[Any], values: Values, floats: tuple[str, ...]) -> Build:

@@ -5,10 +5,14 @@ import torch
 from stretto.errors import Unsupported
 from stretto.graph.fused import Fused
 from stretto.targets.tensorrt import layers
-from stretto.targets.tensorrt.builder.elementwise import maximum, minimum, unary
-from stretto.targets.tensorrt.builder.layout import along
-from stretto.targets.tensorrt.builder.value import Operand, Value, as_value, emit
+from stretto.targets.tensorrt.builder.elementwise import maximum, minimum, remainder, unary
+from stretto.targets.tensorrt.builder.layout import along, gather, iota, narrow
+from stretto.targets.tensorrt.builder.value import Operand, Value, as_value, binary, emit
+from stretto.targets.tensorrt.converters.matmul import product
 from stretto.targets.tensorrt.converters.registry import NAMED, Converter, aten, converts
+
+_EXACT_TERMS = 512
+"""float32 holds any sum of this many products of bytes."""
 
 
 def _wide(number: Operand) -> Value:
@@ -68,7 +72,40 @@ def _int8_linear(x: Value, scale: float, steps: Value, scales: Value, bias: Valu
     return result if bias is None else result + bias
 
 
+@converts(aten._int_mm.default)
+def int_mm(a: Value, b: Value) -> Value:
+    a, b, depth = a.widened(), b.widened(), a.shape[1]
+    if not isinstance(depth, int) or not depth:
+        raise Unsupported("it sums over a dynamic or an empty axis")
+    parts = [(start, min(_EXACT_TERMS, depth - start)) for start in range(0, depth, _EXACT_TERMS)]
+    first, *rest = (product(narrow(a, 1, *part), narrow(b, 0, *part)).to(torch.int32) for part in parts)
+    return sum(rest, first)
+
+
+def _unfolded(x: Value) -> Value:
+    """TensorRT folds nothing that follows a computed range (`FOLDED_WEIGHTS`)."""
+    return gather(x.ranked(1), 0, iota(x.ranked(1).shape[0])).reshape(*x.shape)
+
+
+def _unpacked(steps: torch.Tensor) -> Value:
+    """Bytes, as the digits of int32 words. Each takes 2, 4 or 8 bits, as their range needs."""
+    low, high = map(int, steps.aminmax())
+    bits = next(bits for bits in (2, 4, 8) if high - low < 1 << bits)
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device="cpu")
+    digits = torch.nn.functional.pad((steps.flatten() - low).view(torch.uint8), (0, -steps.numel() % len(shifts)))
+    words = (digits.view(-1, 8 // bits) << shifts[: 8 // bits].byte()).sum(1, dtype=torch.uint8).view(torch.int32)
+    shifted = binary("floor_div", Value(words[:, None]), _unfolded(Value(1 << shifts)))
+    return narrow((remainder(shifted, 1 << bits) + low).reshape(-1), 0, 0, steps.numel()).reshape(*steps.shape)
+
+
+def _stored(x: Value, meanings: Value | None) -> Value:
+    assert x.data is not None
+    held = _unpacked(x.data.cpu()) if x.data.dtype in (torch.int8, torch.uint8) else _unfolded(x)
+    return held if meanings is None else gather(meanings, 0, held)
+
+
 NAMED[str(Fused.INT8_LINEAR)] = Converter.of(_int8_linear)
+NAMED[str(Fused.STORED)] = Converter.of(_stored)
 for _name, _function in {
     "quantize_per_tensor.default": quantize,
     "quantize_per_tensor.tensor": quantize,

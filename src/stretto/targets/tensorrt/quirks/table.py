@@ -106,6 +106,9 @@ QUIRKS = {
         "If attention's bias selects between two constants, TensorRT adds seven kernels that look for tiles to skip. "
         "They cost more than they save, and with heads of 15 elements they do not build.",
     ),
+    "FOLDED_WEIGHTS": Quirk(
+        ("1.4", "1.7"), "Arithmetic on constants is folded however much it grows: a weight in 4 bits takes 10 bytes."
+    ),
     "VOLUME_SAMPLING": Quirk(("1.4",), "Grid sampling in three dimensions does not build."),
     "EIGHT_BIT_TARGETS": Quirk(("1.4",), "Nothing in 8 bits builds for the default targets, only for the current GPU."),
     "EIGHT_BIT_CONVOLUTION": Quirk(("1.4",), "A convolution in 8 bits fails to build or to run."),
