@@ -11,7 +11,7 @@ import torch
 from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
 from stretto.compiler import tuning
-from stretto.compiler.options import Options, names_of
+from stretto.compiler.options import Options, names_of, precision_of
 from stretto.compiler.pipeline import Compiler, building_for, trace_model, trace_sparing
 from stretto.compiler.recipe import Recipe
 from stretto.compiler.specialize import check_buckets, listed_points
@@ -21,6 +21,7 @@ from stretto.frontends.shapes import Shapes
 from stretto.frontends.torch.capture import Capture
 from stretto.frontends.torch.check import checked
 from stretto.frontends.torch.source import Source, prepare
+from stretto.frontends.torch.ties import tied
 from stretto.runtime.calls import read_calls
 from stretto.runtime.store import gpu_capability
 from stretto.targets.tensorrt import library
@@ -57,7 +58,7 @@ def compile(  # noqa: A001
     *,
     dynamic_shapes: Any = None,
     shapes: Shapes | None = None,
-    precision: str | None = None,
+    precision: str | torch.dtype | None = None,
     fallback: bool = True,
     calibration: Any = None,
     tune: bool = False,
@@ -76,8 +77,9 @@ def compile(  # noqa: A001
         kwargs: Example keyword arguments.
         dynamic_shapes: The sizes that vary, as `torch.export.export` takes them.
         shapes: The same in short, by input name or in order: `{"x": "batch=1..8,3,64..1024/32@640"}`.
+            An entry may also be the input's smallest, tuned and largest shapes.
         precision: None keeps the model's dtypes; "fp16" and "bf16" narrow float32 where that is safe;
-            "fp8" and "int8" are "fp16" with linear layers in 8 bits.
+            "fp8" and "int8" are "fp16" with linear layers in 8 bits. A dtype stands for its name.
         fallback: If False, raise rather than leave an op to PyTorch.
         calibration: For "fp8" and "int8", a few dozen real calls: each a tensor, a tuple of arguments or a dict.
         tune: If True, time other ways to run the model on this GPU, with the example, and keep the fastest.
@@ -93,11 +95,12 @@ def compile(  # noqa: A001
     Raises:
         StrettoError: With the cause and what to do about it.
     """
-    options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
+    options = Options(precision_of(precision), fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
     _check_early(options, calibration is not None, tune)
     check_buckets(buckets, specialize)
     store = open_cache(cache)
     source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
+    source = tied(source, shapes)
     if tune and source.example is None:
         raise StrettoError(
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."

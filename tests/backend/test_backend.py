@@ -144,7 +144,7 @@ def test_options_pass_through_and_fallbacks_warn(builds):
     ("settings", "message"),
     [
         ({"options": {"precison": "fp16"}}, "`options` has .'precison'"),
-        ({"options": {"precision": "half"}}, "`precision` is 'half'"),
+        ({"options": {"precision": "fp61"}}, "`precision` is 'fp61'"),
         ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
         ({"options": {"fallback": False, "in_pytorch": "aten.sin"}}, "aten.sin"),
     ],

@@ -31,6 +31,10 @@ def linear():
     return nn.Linear(3, 2), (torch.zeros(2, 3),)
 
 
+def scripted():
+    return torch.jit.script(linear()[0])
+
+
 def wide():
     return nn.Linear(256, 256)
 

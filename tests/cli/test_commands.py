@@ -28,6 +28,12 @@ def test_compile_a_factory_with_examples():
     assert as_json("run", "linear.stretto", "--random")["outputs"][0]["shape"] == [2, 2]
 
 
+def test_compile_with_trtexecs_flags():
+    ends = "--minShapes=ids:1x1,x:1x4", "--optShapes=ids:2x3,x:2x4", "--max-shapes", "ids:4x6,x:4x4"
+    as_json("compile", f"{MODELS}:pair", *ends, "--no-buckets")
+    assert_same(stretto.load("pair.stretto")(torch.tensor(IDS), torch.tensor(X)), expected(), TF32)
+
+
 def test_compile_a_file_of_code_with_example_arrays():
     Path("my net.py").write_text("import torch\nnet = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Tanh())\n")
     np.save("x.npy", X)
@@ -167,6 +173,10 @@ MISTAKES = [
     (f"compile {MODELS}:pair", "--shape"),
     (f"compile {MODELS}:pair -s ids=2,3 -s y=2,4", "none of the model's inputs"),
     (f"compile {MODELS}:loud -s 8..1,3", "--shape for input 'input', dimension 0"),
+    (f"compile {MODELS}:scripted", "is TorchScript"),
+    (f"compile {MODELS}:scripted -s 1..4,3", "is TorchScript"),
+    (f"compile {MODELS}:linear --maxShapes=input:4x3", "Give its min, opt and max"),
+    (f"compile {MODELS}:linear --optShapes=input:4x3 -s 4,3", "keep one"),
     (f"compile {MODELS}:linear -p fp61", "--precision is 'fp61'"),
     (f"compile {MODELS}:linear --no-fallback --in-pytorch aten.linear", "With --no-fallback"),
     (f"compile {MODELS}:linear -o absent/m.stretto", "folder does not exist"),

@@ -38,9 +38,26 @@ def test_a_plan_and_its_description(pair):
     ]  # fmt: skip
 
 
+def test_a_plan_may_keep_the_models_own_names():
+    def model(**given):
+        return {"scores/0:0": given["image:0"].relu(), "mask": given["mask"] + 1}
+
+    examples = {"image:0": torch.randn(2, 3), "mask": torch.randn(2)}
+    fast = stretto.compile(Fn(model), (), examples, shapes={"image:0": "1..4,3"}, buckets=False)
+    fast.save("net.stretto")
+    described = as_json("export", "net.stretto", "--plan", "net.plan", "--keep-names")
+    names = [port["name"] for port in (*described["inputs"], *described["outputs"])]
+    assert names == ["image:0", "mask", "scores/0:0", "mask_"]
+    plan = Path("net.plan").read_bytes()
+    assert all(name.encode() in plan for name in names) and b"input0" not in plan
+    fast.save("bare.stretto", portable=False)
+    assert "no layers" in as_json("export", "bare.stretto", "--plan", "bare.plan", "--keep-names", status=2)["error"]
+
+
 @pytest.mark.gpu
-def test_the_plan_runs_from_its_description_alone(pair):
-    described = as_json("export", pair, "--plan", "pair.plan")
+@pytest.mark.parametrize("names", [[], ["--keep-names"]])
+def test_the_plan_runs_from_its_description_alone(pair, names):
+    described = as_json("export", pair, "--plan", "pair.plan", *names)
     trt = library.load(library.choose(True))
     runtime = trt.api.Runtime(trt.logger)
     engine = runtime.deserialize_cuda_engine(Path("pair.plan").read_bytes())

@@ -103,7 +103,7 @@ def test_shapes_as_people_type_them(text):
         ({"dynamic_shapes": {"x": None}}, r"names \['x'\]"),
         ({"dynamic_shapes": ({2: Dim("n", max=4)},)}, "has rank 2"),
         ({"dynamic_shapes": ({0: "n"},)}, "Use a `torch.export.Dim`"),
-        ({"precision": "half"}, "`precision` is 'half'.*fp16"),
+        ({"precision": "fp61"}, "`precision` is 'fp61'.*fp16"),
     ],
 )
 def test_bad_options(options, message):

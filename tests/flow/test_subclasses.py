@@ -138,7 +138,8 @@ def test_int8_weights_take_less_of_the_gpu_than_half_ones(buckets):
 def test_a_saved_model_loads_and_swaps_where_there_is_no_torchao(tmp_path):
     model, other, x = with_torchao("int4"), with_torchao("int4"), sample(3, 128)
     stretto.compile(model, (x,), shapes=["1..4,128"], buckets=False).save(tmp_path / "model.stretto")
-    parts = {f"{i}.weight.{part}": getattr(other[i].weight, part) for i in (0, 2) for part in ("qdata", "scale", "zero_point")}  # fmt: skip
+    inside = "qdata", "scale", "zero_point"
+    parts = {f"{i}.weight.{part}": getattr(other[i].weight, part) for i in (0, 2) for part in inside}
     safetensors.torch.save_file(parts | {f"{i}.bias": other[i].bias for i in (0, 2)}, tmp_path / "new.safetensors")
     torch.save(x, tmp_path / "x.pt")
     script = f"""
@@ -276,7 +277,9 @@ NIBBLES, WORDS = torch.randint(256, (64, 64), dtype=torch.uint8), torch.randint(
 STEPS, SCALES, CODES = sample(65, 127, dtype=torch.int8) * 14, sample(64, 4) / 50, sample(16)
 BY_HAND = {
     "nibbles": (
-        lambda x: F.linear(x, (torch.stack([NIBBLES & 15, NIBBLES >> 4], -1).flatten(1).float() - 8) * SCALES.repeat_interleave(32, 1)),
+        lambda x: F.linear(
+            x, (torch.stack([NIBBLES & 15, NIBBLES >> 4], -1).flatten(1).float() - 8) * SCALES.repeat_interleave(32, 1)
+        ),
         64 * 64,
     ),
     "a table of codes": (lambda x: x @ CODES[torch.cat([NIBBLES & 15, NIBBLES >> 4]).long()] / 9, 64 * 64),

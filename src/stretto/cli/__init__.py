@@ -22,6 +22,7 @@ app = typer.Typer(
 
 _MODELS = "A .pt2 file, a Paddle model, timm:NAME, hf:NAME or package.module:factory."
 _INPUTS = "A .npy, .npz or .safetensors file, or NAME=FILE. Arrays go by name, or else in order."
+_TRTEXEC = "In place of --shape, as trtexec takes it: x:1x3x224x224,mask:1x224."
 
 File = Annotated[Path, Argument(metavar="FILE", help="A file that `stretto compile` or `save` wrote.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, even for an error.")]
@@ -53,6 +54,9 @@ def compile_(
         list[str] | None,
         Option("--shape", "--shapes", "-s", metavar="[INPUT=]SIZES", help="For each input, as in x=1..8,3,224,224."),
     ] = None,
+    smallest: Annotated[str | None, Option("--min-shapes", "--minShapes", metavar="SHAPES", help=_TRTEXEC)] = None,
+    tuned: Annotated[str | None, Option("--opt-shapes", "--optShapes", metavar="SHAPES", help=_TRTEXEC)] = None,
+    largest: Annotated[str | None, Option("--max-shapes", "--maxShapes", metavar="SHAPES", help=_TRTEXEC)] = None,
     examples: Inputs = None,
     precision: Annotated[str | None, Option("--precision", "-p", help="fp16, bf16, fp8 or int8.")] = None,
     calibration: Annotated[
@@ -86,7 +90,9 @@ def compile_(
             "buckets": buckets,
         }
         names = {"in_pytorch": in_pytorch or [], "in_fp32": in_fp32 or [], "specialize": specialize or []}
-        compile_model(out, model, output, shapes or [], examples or [], portable, options | names)
+        ends = {"min": smallest, "opt": tuned, "max": largest}
+        words = [*(f"--{end}Shapes={given}" for end, given in ends.items() if given), *(shapes or [])]
+        compile_model(out, model, output, words, examples or [], portable, options | names)
 
 
 @app.command()
@@ -167,6 +173,7 @@ def export(
     batching: Annotated[
         bool, Option("--batching", help="Let Triton join requests. Rows must not affect each other.")
     ] = False,
+    keep_names: Annotated[bool, Option("--keep-names", help="Name the plan's tensors as the model does.")] = False,
     allow_ops: AllowOps = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -175,7 +182,7 @@ def export(
     with reporting(as_json, imports) as out:
         from stretto.cli.commands import export_model
 
-        export_model(out, file, plan, triton, name, batching, allow_ops or [])
+        export_model(out, file, plan, triton, name, batching, keep_names, allow_ops or [])
 
 
 @app.command()

@@ -139,23 +139,30 @@ def export_model(
     repository: Path | None,
     name: str | None,
     batching: bool,
+    keep_names: bool,
     allow_ops: Sequence[str],
 ) -> None:
     if (plan_file is None) == (repository is None):
         raise StrettoError("Give one of --plan PLAN and --triton FOLDER.")
     if plan_file and (name or batching):
         raise StrettoError("--name and --batching are for --triton. Leave them out.")
+    if repository and keep_names:
+        raise StrettoError("--keep-names is for --plan. Leave it out.")
     saved = saved_file.read(file, allow_ops)
     program = saved.program
     if plan_file:
         description, json_file = plan.describe(program), Path(f"{plan_file}.json")
         check_writable(plan_file, file, kind=PLAN)
         check_writable(json_file, file, kind=DESCRIPTION)
+        content = plan.only_engine(program).plan
+        if keep_names:
+            with out.working("Building the plan"):
+                content, description = plan.with_own_names(program)
         with replacing(json_file) as text, replacing(plan_file) as binary:
-            binary.write(plan.only_engine(program).plan)
+            binary.write(content)
             text.write(json.dumps(description, indent=2).encode() + b"\n")
         facts = {"plan": str(plan_file), "description": str(json_file), **description}
-        out.result(facts, f"Saved {plan_file}, a plan for {program.report.tensorrt}, and its description {json_file}.")
+        out.result(facts, f"Saved {plan_file}, a plan for {description['tensorrt']}, and its description {json_file}.")
     elif repository:
         outputs = output_ports(program, traced_graphs(saved, allow_ops))
         with out.working("Writing the repository"):

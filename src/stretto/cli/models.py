@@ -44,7 +44,7 @@ class Model:
     def input_names(self) -> list[str]:
         if paddle.is_paddle(self.source) and isinstance(self.source, torch.nn.Module):
             return list(self.source.inputs)  # type: ignore[arg-type]
-        if isinstance(self.source, Path):
+        if isinstance(self.source, Path | torch.jit.ScriptModule):
             with warnings.catch_warnings(action="ignore"):
                 return [spec.name for spec in prepare(self.source, (), None, None, None).signature.inputs]
         forward = getattr(self.source, "forward", None)
@@ -181,6 +181,10 @@ def parse_shapes(words: Sequence[str], model: Model) -> dict[str, str] | list[st
             return dict(json.loads(words[0]))
         except ValueError as error:
             raise StrettoError(f"`shapes` is not JSON ({error}). Write it as INPUT=SIZES for each input.") from error
+    if words[0].startswith("--"):  # These are trtexec's flags.
+        if not words[-1].startswith("--"):
+            raise StrettoError("Both --shape and --min-shapes or its kin are given. They say the same thing: keep one.")
+        return list(words)
     names = model.input_names()
     named: dict[str, str] = {}
     in_order = []

@@ -13,6 +13,25 @@ from stretto.targets.tensorrt.layers import LARGEST, EightBits
 
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float16, "int8": torch.float16}
 """What float32 is narrowed to at each precision."""
+_PRECISIONS = {
+    "fp8": "fp8 f8 float8_e4m3fn",
+    "int8": "int8 i8",
+    "fp16": "fp16 f16 float16 half",
+    "bf16": "bf16 bfloat16",
+    None: "none fp32 f32 float32 float",
+}
+
+
+def precision_of(given: Any) -> str | None:
+    """From a name or any library's dtype. Of a set, as in Torch-TensorRT's `enabled_precisions`, the narrowest."""
+    choices = given if isinstance(given, set | frozenset) else [given]
+    words = {str(getattr(choice, "__name__", choice)).strip().lower().rpartition(".")[2] for choice in choices}
+    found = [name for name, others in _PRECISIONS.items() if not words.isdisjoint(others.split())]
+    if not found or not words <= set(" ".join(_PRECISIONS.values()).split()):
+        raise StrettoError(
+            f"`precision` is {given!r}. Use one of {list(HALF_TYPES)} or its dtype, or None to keep the model's dtypes."
+        )
+    return found[0]
 
 
 def names_of(selection: Any, model: Any = None) -> tuple[str, ...]:
@@ -49,6 +68,7 @@ def selects(names: Iterable[str], node: Node) -> bool:
 @dataclass(frozen=True)
 class Options:
     precision: str | None = None
+    """It may be given in any form that `precision_of` takes."""
     fallback: bool = True
     in_pytorch: tuple[str, ...] = ()
     in_fp32: tuple[str, ...] = ()
@@ -56,10 +76,7 @@ class Options:
     """The rewrites on which tuning went against the default."""
 
     def __post_init__(self) -> None:
-        if self.precision is not None and (not isinstance(self.precision, str) or self.precision not in HALF_TYPES):
-            raise StrettoError(
-                f"`precision` is {self.precision!r}. Use one of {list(HALF_TYPES)}, or None to keep the model's dtypes."
-            )
+        object.__setattr__(self, "precision", precision_of(self.precision))
 
     @property
     def eight_bits(self) -> EightBits | None:

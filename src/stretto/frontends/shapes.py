@@ -6,14 +6,16 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from stretto.errors import StrettoError
+from stretto.frontends import profiles
 from stretto.graph import sizes
 from stretto.graph.sizes import Shape, Size, Symbol
 
-Shapes = Mapping[str, str] | Sequence[str] | str
+Shapes = Mapping[str, Any] | Sequence[Any] | str
 
 MAX_SIZE = 2**31 - 1
 _DIMENSION = re.compile(
@@ -43,6 +45,7 @@ def labelled(text: str) -> list[tuple[str, str]]:
 
 def by_name(shapes: Shapes, names: Sequence[str]) -> dict[str, str]:
     """`shapes` keyed by input, whichever way it was given."""
+    shapes = profiles.by_input(shapes, names)
     if isinstance(shapes, str):
         shapes = [shapes]
     if not isinstance(shapes, Mapping | list | tuple):
@@ -62,7 +65,7 @@ def by_name(shapes: Shapes, names: Sequence[str]) -> dict[str, str]:
     for name in shapes:
         if name not in names:
             raise StrettoError(f"`shapes` names '{name}', but the tensor inputs are {list(names)}. Use one of those.")
-    return {name: text for name, text in shapes.items() if text is not None}
+    return {name: profiles.as_text(name, entry) for name, entry in shapes.items() if entry is not None}
 
 
 def parse(shapes: Mapping[str, str], examples: Mapping[str, Sequence[int]]) -> dict[str, Declared]:

@@ -2,13 +2,19 @@
 
 from typing import Any
 
+import torch
+
 from stretto.errors import StrettoError
 from stretto.graph import sizes
 from stretto.graph.conditions import in_words
 from stretto.program.ports import dims, input_ports, output_names, ranges
 from stretto.program.signature import dtype_name
 from stretto.program.steps import Program
+from stretto.program.tree import LEAF
+from stretto.runtime.store import current_gpu
 from stretto.targets.interface import Slot
+from stretto.targets.tensorrt import library
+from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.build.network import input_name, output_name
 from stretto.targets.tensorrt.layers.graph import Tensor
 from stretto.targets.tensorrt.step import EngineStep
@@ -73,3 +79,35 @@ def describe(program: Program) -> dict[str, Any]:
         "outputs": outputs,
         "other_results": others,
     }
+
+
+def _own_names(program: Program, description: dict[str, Any]) -> dict[str, str]:
+    """By the plan's usual name. A name from a model's file keeps its slashes and colons."""
+    signature, tree = program.signature, program.variants[0].tree
+    exact = {("argument", port.name): signature.inputs[port.index].name for port in input_ports(signature)}
+    exact = {port: name for port, name in exact.items() if name in signature.arguments}
+    if tree.kind == "mapping" and all(child.kind == LEAF.kind for child in tree.children):
+        exact |= {("result", name): str(key) for name, key in zip(output_names(tree), tree.keys, strict=True)}
+    names: dict[str, str] = {}
+    for role, side in (("argument", "inputs"), ("result", "outputs")):
+        for tensor in description[side]:
+            name = exact.get((role, tensor[role]), tensor[role]) or tensor["name"]
+            while name in names.values():  # A plan has one set of names for its inputs and outputs.
+                name += "_"
+            names.setdefault(tensor["name"], name)
+    return names
+
+
+def with_own_names(program: Program) -> tuple[bytes, dict[str, Any]]:
+    """A plan whose tensors are named as in the model, and its description. No plan can be renamed, so it is built."""
+    step, description = only_engine(program), describe(program)
+    if step.left_out:
+        raise StrettoError(
+            "The plan must be built again to name its tensors, and this file holds no layers. "
+            "Save the model without `portable=False`, or keep the usual names."
+        )
+    names, tensorrt = _own_names(program, description), library.choose(torch.cuda.is_available())
+    for tensor in (*description["inputs"], *description["outputs"]):
+        tensor["name"] = names[tensor["name"]]
+    built = processes.build(step.graph, tensorrt, current_gpu(), names)
+    return built, description | {"tensorrt": library.load(tensorrt).name}

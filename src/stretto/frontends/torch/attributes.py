@@ -36,7 +36,7 @@ class Attributes:
         outputs[:] = rebindings.current(outputs)
         writes = []
         for path, held, name, old, is_buffer in self._before:
-            new: Any = held.get(name)
+            new: Any = held[name] if name in held else None  # noqa: SIM401 (TorchScript's tables have no `get`)
             if new is old:
                 continue
             if old is not None and compat.is_fake_of(new, old):  # As after `self.table = self.table.to(x.device)`.

@@ -3,7 +3,9 @@
 import inspect
 import itertools
 import warnings
+import zipfile
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from torch.export import ExportedProgram
 from stretto import compat
 from stretto.compat import pytree
 from stretto.errors import StrettoError, StrettoWarning, summarize
+from stretto.frontends import profiles
 from stretto.frontends import shapes as short_form
 from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.conversions import Conversions
@@ -81,6 +84,8 @@ def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     kwargs = dict(kwargs or {})
     if isinstance(model, str | Path):
         model = _load(Path(model))
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise _torchscript("The model")
     if isinstance(model, ExportedProgram):
         return _from_exported(model, args, kwargs, dynamic_shapes, shapes)
     if not isinstance(model, torch.nn.Module):
@@ -102,10 +107,21 @@ def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     return _from_module(model, args, kwargs, dynamic_shapes, shapes, Dims())
 
 
+def _torchscript(what: str) -> StrettoError:
+    return StrettoError(
+        f"{what} is TorchScript, which PyTorch cannot export with dynamic shapes. Compile the `nn.Module` that it was "
+        "made from, without `torch.jit`. If you have only the TorchScript, compile the file that "
+        "`torch.onnx.export(scripted, args, 'model.onnx', dynamo=False, dynamic_axes=...)` writes."
+    )
+
+
 def _load(path: Path) -> ExportedProgram:
     path = path.expanduser()
     if not path.is_file():
         raise StrettoError(f"There is no file '{path}'. Give the path of a program saved by `torch.export.save`.")
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist()):
+            raise _torchscript(f"'{path}'")
     try:
         with path.open("rb") as file:
             return torch.export.load(file)
@@ -229,7 +245,7 @@ def _invent_examples(
     def example(name: str) -> torch.Tensor:
         return torch.empty(0, dtype=torch.int64 if name.endswith(("ids", "attention_mask")) else floating)
 
-    if isinstance(shapes, Mapping):
+    if isinstance(shapes := profiles.by_input(shapes, _parameters(module, 1)[0]), Mapping):
         return (), {name: example(str(name)) for name in shapes}
     names = _parameters(module, len(shapes) if isinstance(shapes, list | tuple) else 1)[0]
     return tuple(example(name) for name in short_form.by_name(shapes, names)), {}

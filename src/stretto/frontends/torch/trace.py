@@ -287,6 +287,8 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
         where = f" ({short_path(frames[-1].filename)}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
+        if scripted := [name for name, m in source.module.named_modules() if isinstance(m, torch.jit.ScriptModule)]:
+            where += f". Submodule '{scripted[0]}' is TorchScript: undo `torch.jit` on it, or name it in `in_pytorch`"
         raise ExportError(summarize(error).rstrip(".") + where) from error
     finally:
         if shape_env := recorder.notes.translate.shape_env:  # PyTorch's caches keep it, and would keep the model.

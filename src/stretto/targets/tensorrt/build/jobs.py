@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -29,7 +29,13 @@ class Bench:
     file: BinaryIO
 
 
-def write_plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = (), workarounds: bool = True) -> None:
+def write_plan(
+    bench: Bench,
+    graph: Graph,
+    shared: Sequence[SharedWeight] = (),
+    workarounds: bool = True,
+    names: Mapping[str, str] | None = None,
+) -> None:
     """A logged error is fatal: TensorRT drops some calls and builds on. Only the self-test omits `workarounds`."""
     library = bench.library
     for index, layer in enumerate(graph.layers):
@@ -39,7 +45,7 @@ def write_plan(bench: Bench, graph: Graph, shared: Sequence[SharedWeight] = (), 
     network = Network(library, bench.builder, workarounds)
     safe = with_weights_as_inputs(fenced(by_rows(graph)) if workarounds else graph, shared)
     try:
-        network.add_graph(safe)
+        network.add_graph(safe, names)
     except BuildError as error:
         if error.layer is not None and safe.layers != graph.layers:
             error.layer = [layer.origin for layer in graph.layers].index(safe.layers[error.layer].origin)

@@ -1,7 +1,7 @@
 """Writes a layer graph into a TensorRT network."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -173,9 +173,11 @@ class Network:
         chosen = self.trt.add_select(same, marked, x).get_output(0)
         return self.trt.add_cast(chosen, self.library.dtype(tensor.dtype)).get_output(0)
 
-    def add_graph(self, graph: Graph) -> None:
+    def add_graph(self, graph: Graph, names: Mapping[str, str] | None = None) -> None:
+        """`names` has others for some of the usual ones."""
+        rename = (names or {}).get
         for index, tensor in enumerate(graph.inputs):
-            self._add_input(input_name(index), tensor)
+            self._add_input(rename(input_name(index), input_name(index)), tensor)
         for index, layer in enumerate(graph.layers):
             try:
                 self.add_layer(layer)
@@ -192,5 +194,5 @@ class Network:
             made = self._recomputed(tensor, index + 1) if self.workarounds and tensor in doubtful else self[tensor]
             if made.is_network_input or made.is_network_output or tensor in self.constants:
                 made = self.trt.add_identity(made).get_output(0)
-            made.name = output_name(index)
+            made.name = rename(output_name(index), output_name(index))
             self.trt.mark_output(made)

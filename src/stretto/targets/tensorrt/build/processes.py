@@ -131,17 +131,17 @@ def _take(module: str, gpu: int) -> _Worker:
     return _Worker(module, gpu)
 
 
-def build(graph: Graph, module: str, gpu: int = 0) -> bytes:
-    """The plan for `graph`. Raises `BuildError` if TensorRT refuses it or crashes."""
+def build(graph: Graph, module: str, gpu: int = 0, names: dict[str, str] | None = None) -> bytes:
+    """The plan for `graph`, its tensors renamed by `names`. Raises `BuildError` if TensorRT refuses it or crashes."""
     graph.verify()
-    plan = _build(graph, module, gpu)
+    plan = _build(graph, module, gpu, names)
     if not graph.dynamic or not (found := confused_kernels(plan)):
         return plan
     # TensorRT may have joined or folded weights, so that none has those sizes. Then every product is kept apart.
     for weights in (found, None):
         del plan
         try:
-            plan = _build(unfused(graph, weights), module, gpu)
+            plan = _build(unfused(graph, weights), module, gpu, names)
         except BuildError as error:
             raise BuildError(str(error)) from None  # Its layer is counted in the other graph.
         if not confused_kernels(plan):
@@ -160,8 +160,8 @@ def _on_kept_worker(job: Job, module: str, gpu: int, seconds: float) -> Any:
     return reply
 
 
-def _build(graph: Graph, module: str, gpu: int = 0) -> bytes:
-    plan = _on_kept_worker(partial(jobs.write_plan, graph=graph), module, gpu, MAX_ENGINE_SECONDS)
+def _build(graph: Graph, module: str, gpu: int = 0, names: dict[str, str] | None = None) -> bytes:
+    plan = _on_kept_worker(partial(jobs.write_plan, graph=graph, names=names), module, gpu, MAX_ENGINE_SECONDS)
     if isinstance(plan, StrettoError):
         raise plan
     return plan  # type: ignore[no-any-return]
