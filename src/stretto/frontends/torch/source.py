@@ -3,7 +3,9 @@
 import inspect
 import itertools
 import warnings
+import zipfile
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,9 @@ from torch.export import ExportedProgram
 from stretto import compat
 from stretto.compat import pytree
 from stretto.errors import StrettoError, StrettoWarning, summarize
+from stretto.frontends import profiles
 from stretto.frontends import shapes as short_form
+from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.conversions import Conversions
 from stretto.frontends.torch.dims import Dims, exported_size, leaf_specs, spanning
 from stretto.graph import sizes
@@ -80,6 +84,8 @@ def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     kwargs = dict(kwargs or {})
     if isinstance(model, str | Path):
         model = _load(Path(model))
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise _torchscript("The model")
     if isinstance(model, ExportedProgram):
         return _from_exported(model, args, kwargs, dynamic_shapes, shapes)
     if not isinstance(model, torch.nn.Module):
@@ -101,10 +107,21 @@ def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     return _from_module(model, args, kwargs, dynamic_shapes, shapes, Dims())
 
 
+def _torchscript(what: str) -> StrettoError:
+    return StrettoError(
+        f"{what} is TorchScript, which PyTorch cannot export with dynamic shapes. Compile the `nn.Module` that it was "
+        "made from, without `torch.jit`. If you have only the TorchScript, compile the file that "
+        "`torch.onnx.export(scripted, args, 'model.onnx', dynamo=False, dynamic_axes=...)` writes."
+    )
+
+
 def _load(path: Path) -> ExportedProgram:
     path = path.expanduser()
     if not path.is_file():
         raise StrettoError(f"There is no file '{path}'. Give the path of a program saved by `torch.export.save`.")
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist()):
+            raise _torchscript(f"'{path}'")
     try:
         with path.open("rb") as file:
             return torch.export.load(file)
@@ -131,6 +148,7 @@ def _parameters(module: torch.nn.Module, count: int) -> tuple[list[str], dict[st
 def _from_module(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, shapes: Any, dims: Dims
 ) -> Source:
+    subclasses.check_weights(module)
     weights = list(itertools.chain(module.parameters(), module.buffers()))
     invented = shapes is not None and not args and not kwargs
     if invented:
@@ -193,6 +211,11 @@ def _describe(name: str, leaf: Any) -> Input:
         return Input(name, value=leaf)
     if leaf.layout != torch.strided or leaf.is_nested:
         raise StrettoError(f"Input '{name}' is sparse or nested. Pass a dense tensor.")
+    if subclasses.is_wrapper(leaf):
+        raise StrettoError(
+            f"Input '{name}' is a {type(leaf).__name__}, a tensor subclass whose elements an engine cannot read. "
+            "Pass a plain tensor, or if it is a weight, make it a parameter or a buffer."
+        )
     return Input(name, leaf.dtype, tuple(leaf.shape))
 
 
@@ -222,7 +245,7 @@ def _invent_examples(
     def example(name: str) -> torch.Tensor:
         return torch.empty(0, dtype=torch.int64 if name.endswith(("ids", "attention_mask")) else floating)
 
-    if isinstance(shapes, Mapping):
+    if isinstance(shapes := profiles.by_input(shapes, _parameters(module, 1)[0]), Mapping):
         return (), {name: example(str(name)) for name in shapes}
     names = _parameters(module, len(shapes) if isinstance(shapes, list | tuple) else 1)[0]
     return tuple(example(name) for name in short_form.by_name(shapes, names)), {}

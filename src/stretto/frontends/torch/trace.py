@@ -28,6 +28,7 @@ from stretto.frontends.torch.lines import MODEL, is_users
 from stretto.frontends.torch.mutation import without_distant_writes
 from stretto.frontends.torch.snapshot import Snapshot
 from stretto.frontends.torch.source import PLAIN, Source
+from stretto.frontends.torch.subclasses import has_parts
 from stretto.frontends.torch.symbolic import Translator, Untranslatable, defined
 from stretto.frontends.torch.values import Values
 from stretto.graph import sizes
@@ -145,9 +146,9 @@ class _Notes:
         if self.source.device.type != "cpu":
             self.tree = self.tree.keeping_on_cpu(isinstance(x, torch.Tensor) and x.is_cpu for x in self.outputs)
         for name, leaf in zip(self.tree.names("result"), self.outputs, strict=True):
-            if not isinstance(leaf, (*PLAIN, *_TRACED)):
+            if not isinstance(leaf, (*PLAIN, *_TRACED)) or has_parts(leaf):
                 raise StrettoError(
-                    f"The model returns a {type(leaf).__name__} as {name}. Return tensors in tuples, lists, "
+                    f"The model returns a {type(leaf).__name__} as {name}. Return plain tensors in tuples, lists, "
                     "dicts or dataclasses."
                 )
         return tuple(leaf for leaf in self.outputs if isinstance(leaf, _TRACED))
@@ -286,6 +287,8 @@ def _export(recorder: _Recorder, point: Point) -> tuple[ExportedProgram, Exporte
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
         where = f" ({short_path(frames[-1].filename)}:{frames[-1].lineno}: {frames[-1].line})" if frames else ""
+        if scripted := [name for name, m in source.module.named_modules() if isinstance(m, torch.jit.ScriptModule)]:
+            where += f". Submodule '{scripted[0]}' is TorchScript: undo `torch.jit` on it, or name it in `in_pytorch`"
         raise ExportError(summarize(error).rstrip(".") + where) from error
     finally:
         if shape_env := recorder.notes.translate.shape_env:  # PyTorch's caches keep it, and would keep the model.
