@@ -124,6 +124,25 @@ def global_hooks_only_where(wanted: Callable[[], bool]) -> Iterator[None]:
             table.update({key: hook} if key in table else {})
 
 
+def has_global_hooks() -> bool:
+    shared = torch.nn.modules.module
+    return bool(shared._global_forward_pre_hooks or shared._global_forward_hooks)
+
+
+def hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that run around its `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def is_intercepted() -> bool:
+    """Whether this thread is being traced or transformed, so that something must see each op that it runs."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def spare_global_hooks(module: torch.nn.Module) -> None:
     """Keep the global forward hooks that there are now off a module that only stands for the user's model."""
     shared = torch.nn.modules.module

@@ -28,6 +28,8 @@ from stretto.program.steps import Program
 from stretto.targets.tensorrt.step import EngineStep
 
 File = str | os.PathLike[str] | BinaryIO
+ACCELERATION = "acceleration"
+"""In the manifest of a file for `accelerate`, the version of that file's own format."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,7 @@ def write(file: File, saved: Saved) -> None:
         "notes": saved.notes,
         "parts": {part: {"weights": arrays[part], "engines": plans[part]} for part in parts},
     }
-    opened = replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(_binary(file, "write"))
-    with opened as output:
+    with writing(file) as output:
         container.pack(output, facts, [*members, *engine_members, *weight_members])
 
 
@@ -82,8 +83,10 @@ def read(file: File, allow_ops: Collection[str] = ()) -> Saved:
     """Check and decode a file. No plan goes to TensorRT."""
     name = f"'{file}'" if isinstance(file, str | os.PathLike) else "the file"
     with refusing(name):
-        with _opened(file) as opened:
+        with reading(file) as opened:
             manifest, members = container.unpack(opened)
+        if ACCELERATION in manifest:
+            raise StrettoError("it holds the parts of an application. Give it to `stretto.accelerate` as `saved`.")
         program = decode(_encoded("program", manifest, members), allow_ops)
         if not isinstance(program, Program):
             raise container.damaged("it holds no program")
@@ -112,7 +115,11 @@ def _binary(file: Any, method: str) -> BinaryIO:
     return file  # type: ignore[no-any-return]
 
 
-def _opened(file: File) -> AbstractContextManager[BinaryIO]:
+def writing(file: File) -> AbstractContextManager[BinaryIO]:
+    return replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(_binary(file, "write"))
+
+
+def reading(file: File) -> AbstractContextManager[BinaryIO]:
     if not isinstance(file, str | os.PathLike):
         if not _binary(file, "seekable").seekable():
             raise StrettoError("it is a stream that cannot seek. Read it into an `io.BytesIO` first.")

@@ -56,7 +56,7 @@ class Report:
         yield Text(f"{summary}; {self.precision or 'dtypes as in the model'}; {self.tensorrt}")
         yield from (Text(f"  {line}") for line in self.inputs)
         if self.engines:
-            yield _table(
+            yield table(
                 ["Engine", "Ops", "Layers", "Plan", "Build", "Runs"],
                 [
                     [
@@ -71,18 +71,22 @@ class Report:
                 ],
             )
         if self.buckets:
-            yield _table(["Bucket of engine", "Sizes"], [[bucket.engine, bucket.sizes] for bucket in self.buckets])
+            yield table(["Bucket of engine", "Sizes"], [[bucket.engine, bucket.sizes] for bucket in self.buckets])
         if self.unpadded:
             rows: list[list[object]] = [[u.symbol, u.layer, u.reason, u.source] for u in self.unpadded]
-            yield _table(["Not padded", "Layer", "Reason", "Source"], rows)
+            yield table(["Not padded", "Layer", "Reason", "Source"], rows)
         if self.fallbacks:
-            yield _table(["Left to PyTorch", "Reason", "Source"], [[f.op, f.reason, f.source] for f in self.fallbacks])
+            yield table(["Left to PyTorch", "Reason", "Source"], [[f.op, f.reason, f.source] for f in self.fallbacks])
         yield from map(Text, self.notes)
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=160, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
+        return as_text(self)
+
+
+def as_text(shown: RenderableType) -> str:
+    text = io.StringIO()
+    Console(file=text, width=160, color_system=None, force_jupyter=False).print(shown)
+    return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
 
 
 def describe(ranges: Ranges) -> str:
@@ -95,8 +99,8 @@ def describe(ranges: Ranges) -> str:
     return ", ".join(parts)
 
 
-def _table(headings: list[str], rows: list[list[object]]) -> Table:
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+def table(headings: list[str], rows: list[list[object]]) -> Table:
+    made = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    return table
+        made.add_row(*(Text(str(cell)) for cell in row))
+    return made

@@ -45,7 +45,7 @@ class Dims:
         return low if low == high else Symbol(name, low, int(high), min(max(example, low), int(high)))
 
     def size(self, dim: Any, place: str, example: int) -> Size:
-        if dim is None or isinstance(dim, int):
+        if dim is None or isinstance(dim, int | sizes.Expr):
             return example if dim is None else dim
         if isinstance(dim, torch.SymInt):
             return self._specified(dim, place, example)
