@@ -53,6 +53,16 @@ def count_writes(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    """`count_writes` of many at once. None may have been made in inference mode."""
+    return [tensor._version for tensor in tensors]
+
+
+def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange all but the Python objects, with their classes and attributes."""
+    torch._C._swap_tensor_impl(one, other)  # type: ignore[attr-defined]
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors, fake ones too, that share memory."""
     return int(tensor.untyped_storage()._cdata)

@@ -4,6 +4,7 @@ Each method that could be a part gets an `entry`, which learns from the calls th
 inside a real call, with that call as its example. If it does not compile, the same call goes on into its children.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -51,10 +52,10 @@ def accelerate(
             f"This {type(thing).__name__} is no `nn.Module`, and holds none. Pass a model, or a pipeline that has one. "
             "For the file of a model, use `stretto.compile`."
         )
-    if sample is not None and (not callable(sample) or isinstance(sample, torch.nn.Module)):
+    if sample is not None and not _takes_nothing(sample):
         raise StrettoError(
-            f"`sample` is a {type(sample).__name__}. Give a function with no arguments that uses the model, "
-            "such as `lambda: model(x)`."
+            f"`sample` is a {type(sample).__name__} that cannot be called as `sample()`. "
+            "Give a function with no arguments that uses the model, such as `lambda: model(x)`."
         )
     choices = Choices(roots, precision, shapes, options)
     state = Acceleration(roots, choices, None if saved is None else _read(saved, roots, choices))
@@ -85,6 +86,16 @@ def acceleration(thing: Any) -> Acceleration:
     raise StrettoError(f"This {type(thing).__name__} is not accelerated. Call `stretto.accelerate` on it first.")
 
 
+def _takes_nothing(sample: Any) -> bool:
+    try:
+        inspect.signature(sample).bind()
+    except ValueError:  # A builtin may have no signature.
+        return True
+    except TypeError:
+        return False
+    return not isinstance(sample, torch.nn.Module)
+
+
 def _read(file: File, roots: dict[str, torch.nn.Module], choices: Choices) -> saving.Saved:
     saved = saving.read(file)
     if set(saved.models).isdisjoint(map(saving.architecture, roots.values())):
@@ -95,7 +106,7 @@ def _read(file: File, roots: dict[str, torch.nn.Module], choices: Choices) -> sa
         )
     if choices.precision not in (None, saved.precision):
         raise StrettoError(
-            f"`precision` is {choices.precision!r}, but `saved` was made with {saved.precision!r}. Leave one of them out."
+            f"`precision` is {choices.precision!r}, but `saved` was made with {saved.precision!r}. Leave one out."
         )
     choices.precision = saved.precision
     return saved

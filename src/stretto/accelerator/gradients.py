@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from stretto import compat
 from stretto.accelerator.calls import Call
 from stretto.accelerator.modules import twin
 from stretto.program.tree import Tree
@@ -26,7 +27,7 @@ def _rerun(run: Run, module: Module, method: str, call: Call, given: dict[int, t
     with torch.autocast(call.device.type, call.autocast or None, bool(call.autocast)):
         Tree.of(run(copy.forward, args, kwargs), results)
     after = Call((call.positional, ""), args, kwargs).leaves
-    changed = [x for x in leaves if isinstance(x, torch.Tensor) and x._version]
+    changed = [x for x in leaves if isinstance(x, torch.Tensor) and compat.count_writes(x)]
     return results, bool(changed) or list(map(id, after)) != list(map(id, leaves))
 
 

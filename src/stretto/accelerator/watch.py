@@ -25,7 +25,7 @@ MAX_DEPTH = 2
 Facts = dict[str, str]
 """Each weight and setting by its path, as text that is the same in any process."""
 
-_VERSION, _WANTS_GRADIENT = operator.attrgetter("_version"), operator.attrgetter("requires_grad")
+_WANTS_GRADIENT = operator.attrgetter("requires_grad")
 _LOCATIONS = ("path", "_dir", "_file", "_hash")
 """The endings of attributes that only say where a model was loaded from."""
 
@@ -50,12 +50,12 @@ class Watch:
         self._visit("", module, 0)
         self._owners, self._keys, self._values = zip(*self._slots, strict=True) if self._slots else ((), (), ())
         self._tracked = list(dict.fromkeys(self.tensors.values()))
-        self._counted = [t.tensor for t in self._tracked if not t.tensor.is_inference()]
+        self._counted = [t.tensor for t in self._tracked]
         self._dense = [t.tensor for t in self._tracked if t.tensor.layout is torch.strided]
         self._stamps, self._hidden = self._stamp(), [t.hidden_writes() for t in self._tracked]
 
     def _stamp(self) -> tuple[list[int], list[int]]:
-        return list(map(_VERSION, self._counted)), list(map(torch.Tensor.data_ptr, self._dense))
+        return compat.versions(self._counted), list(map(torch.Tensor.data_ptr, self._dense))
 
     def moved(self) -> bool:
         """Whether anything may have changed. It runs on each call, so its loops are all inside builtins."""

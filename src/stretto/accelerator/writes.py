@@ -38,14 +38,14 @@ class Tracked:
                 self._writes += 1
             else:
                 with compat.untraced(), torch.inference_mode(False):
-                    self.lent.append((weakref.ref(alias), alias.detach(), compat.version(alias)))
+                    self.lent.append((weakref.ref(alias), alias.detach(), compat.count_writes(alias)))
 
     def hidden_writes(self) -> int:
         """A count of those that the tensor's own version misses."""
         if self.lent:
             with _lock:
-                alive = [(alias, same, compat.version(same)) for alias, same, _ in self.lent if alias() is not None]
-                self._writes += any(compat.version(same) != seen for _, same, seen in self.lent)
+                alive = [(alias, same, compat.count_writes(same)) for alias, same, _ in self.lent if alias() is not None]
+                self._writes += any(compat.count_writes(same) != seen for _, same, seen in self.lent)
                 self.lent = alive
         return self._writes
 
@@ -75,8 +75,18 @@ class _NotingData:
             tracked.note(None)
 
 
+def _give_version(tensor: torch.Tensor) -> None:
+    """One that was made in inference mode counts no writes. It becomes an ordinary tensor on the same memory."""
+    with torch.inference_mode(False), torch.no_grad():
+        plain = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        plain.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        compat.swap_contents(tensor, plain.requires_grad_(tensor.requires_grad))
+
+
 def track(tensor: torch.Tensor) -> Tracked:
     with _lock:
+        if tensor.is_inference():
+            _give_version(tensor)
         if "data" not in vars(torch.Tensor):
             torch.Tensor.data = _NotingData()  # type: ignore[assignment]
         return _tracked.setdefault(id(tensor), Tracked(tensor))
