@@ -47,7 +47,7 @@ def test_each_kind_of_change_is_noticed(change, mode):
     model.config = SimpleNamespace(inner=SimpleNamespace(size=1))
     watch = Watch(model)
     facts = watch.facts
-    assert model.first.weight.data.sum() and not watch.moved()
+    assert model.to("cpu").eval().first.weight.data.sum() and not watch.moved()
     with mode():
         change(model)
     assert watch.moved() and Watch(model).facts != facts

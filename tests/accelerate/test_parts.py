@@ -204,6 +204,14 @@ def test_copies_are_independent_and_pickles_are_plain(compiles):
     assert "forward" not in vars(twin)
 
 
+def test_a_wrapper_around_the_accelerated_method_runs_once():
+    model, state = accelerated()
+    inner, x = model.forward, torch.randn(3, 4)
+    model.forward = lambda x: inner(x * 2)
+    torch.testing.assert_close(model(x).logits, by_hand(model, x * 2), **CLOSE)
+    assert counts(state) == (1, 0)
+
+
 def test_a_second_accelerate_replaces_the_first():
     model, first = accelerated()
     model, second = accelerated(model, batches=(2,))

@@ -22,8 +22,10 @@ def test_sizes_that_varied_get_room_and_the_others_stay_fixed():
 
 
 def test_sizes_that_moved_together_are_tied():
-    a, b, c, d, e = learnt(*([(n, n, n + 1, 4 * n, other)] for n, other in ((2, 7), (3, 5), (6, 9))))
+    a, b, c, d, e = learnt(*([(n, n), (n + 1,), (4 * n, other)] for n, other in ((2, 7), (3, 5), (6, 9))))
     assert (b, c, d) == (a, a + 1, a * 4) and e.name != a.name
+    batch, length = learnt([(1, 8)], [(2, 16)], [(4, 32)])
+    assert (batch.name, length.name) == ("args[0][0]", "args[0][1]")
 
 
 def test_it_learns_from_real_calls_and_widens(compiles):
@@ -36,6 +38,15 @@ def test_it_learns_from_real_calls_and_widens(compiles):
     assert counts(state) == (4, 4) and len(compiles) == 1  # One odd call alone costs no compile.
     check(model, 30), check(model, 70), check(model, 1)
     assert counts(state) == (7, 4) and len(compiles) == 2
+
+
+def test_a_call_that_fails_teaches_nothing():
+    model, state = accelerated()
+    check(model, 5)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(torch.ones(3, 9))
+    check(model, 6)
+    assert counts(state) == (1, 1) and compiled_parts(state) == {"Net"} and "[1..12, 4]" in str(state)
 
 
 class Halving(nn.Module):

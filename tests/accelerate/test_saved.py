@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stretto
-from tests.accelerate.models import Branching, Net, accelerated, check, counts
+from tests.accelerate.models import CLOSE, Branching, Net, accelerated, check, counts
 
 
 def seeded(kind=Net):
@@ -55,6 +55,25 @@ def test_other_weights_or_settings_get_new_engines_for_the_saved_ranges(file, ch
         check(model, 3)
     check(model, 9)
     assert counts(stretto.acceleration(model)) == (2, 0)
+
+
+class Steering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def forward(self, x):
+        self.net.options["scale"] = x[0, 0].item() if x.sum() > 0 else 0.0
+        return self.net(x).logits
+
+
+def test_a_setting_that_the_parent_makes_still_counts_for_the_child(tmp_path):
+    model = seeded(Steering)
+    stretto.accelerate(model, lambda: model(torch.full((3, 4), 2.0)))
+    stretto.acceleration(model).save(tmp_path / "app")
+    model, x = stretto.accelerate(seeded(Steering), saved=tmp_path / "app"), torch.full((3, 4), 5.0)
+    with pytest.warns(stretto.StrettoWarning, match="scale differs"):
+        torch.testing.assert_close(model(x), seeded(Steering)(x), **CLOSE)
 
 
 def test_a_class_that_was_edited_gets_new_engines(file):

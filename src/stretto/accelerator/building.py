@@ -13,18 +13,18 @@ from torch.nn import Module
 from stretto import api
 from stretto.accelerator import ranges
 from stretto.accelerator.calls import Call, foreign
-from stretto.accelerator.modules import twin
+from stretto.accelerator.modules import Method, twin
 from stretto.accelerator.options import SELECTIONS
 from stretto.accelerator.watch import Watch
 from stretto.compiled import CompiledModule, runner_of
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, summarize
 from stretto.frontends.torch.snapshot import Snapshot
 from stretto.graph.sizes import Size
 from stretto.program.signature import dtype_name
 from stretto.program.tree import Tree
 from stretto.verification.compare import default_tolerance, difference
 
-TIMED_CALLS, WARM_UP_CALLS = 9, 6
+TIMED_CALLS, TIMED_SECONDS = 20, 1.0
 LEAST_SECONDS = 50e-6
 """Checking and launching a compiled call takes about this long, so quicker code has nothing to gain."""
 
@@ -38,10 +38,14 @@ def compares_speed() -> bool:
     return torch.cuda.is_available()
 
 
+class Fails(Exception):
+    """The copy does not run this call, and the original may not either."""
+
+
 class Trial:
     """A call, and a copy of the module on which to repeat it without the application noticing."""
 
-    def __init__(self, module: Module, method: str, watch: Watch, call: Call) -> None:
+    def __init__(self, module: Module, method: Method, watch: Watch, call: Call) -> None:
         self._module, self._method, self._watch, self._call = module, method, watch, call
         self._copy = twin(module, method, lambda x: x if isinstance(x, torch.nn.Parameter) else x.detach().clone())
         self._expected: dict[str, Any] = {}
@@ -65,10 +69,15 @@ class Trial:
             outcome |= zip(list(Tree.of(value, leaves).names(name)), leaves, strict=True)
         return outcome
 
-    def rehearse(self) -> None:
-        """Refuses what a compile would lose, and what cannot gain from one."""
+    def rehearse(self) -> set[str]:
+        """The attributes that a call sets. Refuses what a compile would lose, and what cannot gain from one."""
         with self._unnoticed() as snapshot:
-            self._expected = self._outcome(self._copy.forward)
+            before = Watch(self._copy)
+            try:
+                self._expected = self._outcome(self._copy.forward)
+            except Exception as error:
+                raise Fails(f"a copy of it does not run ({summarize(error)})") from error
+            volatile = Watch(self._copy).replaced_since(before) if before.moved() else set()
             after_one = snapshot.contents()
             self._outcome(self._copy.forward)
             kept = {name.removeprefix("self.") for name in snapshot.new_tensors(after_one)} - self._watch.recomputed
@@ -78,6 +87,7 @@ class Trial:
             raise StrettoError(f"each call leaves a tensor in '{min(kept)}', where the application may read it")
         if compares_speed() and (seconds := self._seconds(self._copy.forward)) < LEAST_SECONDS:
             raise NoFaster(f"it takes only {seconds * 1e6:.0f} µs as it is")
+        return volatile
 
     def works(self, cut: list[int]) -> bool:
         """Whether it runs on a corner of its inputs. Indices might then be out of range, which breaks a GPU."""
@@ -139,11 +149,11 @@ class Trial:
                 torch.cuda.current_stream(self._call.device if self._call.device.type == "cuda" else None).synchronize()
             return time.perf_counter()
 
-        times = []
+        times: list[float] = []
         with self._unnoticed():
-            for _ in range(WARM_UP_CALLS + TIMED_CALLS):
+            while len(times) < TIMED_CALLS and (len(times) < 4 or sum(times[1:]) < TIMED_SECONDS):
                 args, kwargs = self._call.copied()
                 start = now()
                 function(*args, **kwargs)
                 times.append(now() - start)
-        return statistics.median(times[WARM_UP_CALLS:])
+        return statistics.median(times[len(times) // 2 :])  # The first half warms up.

@@ -13,14 +13,15 @@ import torch
 from torch.nn import Module
 
 from stretto.accelerator import building, gate, ranges
-from stretto.accelerator.building import NoFaster, Trial
+from stretto.accelerator.building import Fails, NoFaster, Trial
 from stretto.accelerator.calls import Call
-from stretto.accelerator.modules import joined
+from stretto.accelerator.modules import Method
 from stretto.accelerator.options import Choices
 from stretto.accelerator.parts import MAX_FORMS, Build, Part, Refusal
 from stretto.accelerator.saving import SavedBuild
 from stretto.accelerator.watch import Facts, Watch, differing
 from stretto.errors import StrettoError, StrettoWarning, summarize
+from stretto.frontends.torch.trace import ExportError
 from stretto.graph.sizes import Shape
 from stretto.program.signature import Input, Signature
 
@@ -45,13 +46,11 @@ class Shared:
     phase: Phase = Phase.UNSAMPLED
     saved: list[SavedBuild] = field(default_factory=list)
     live: weakref.WeakKeyDictionary[Build, Part] = field(default_factory=weakref.WeakKeyDictionary)
-    volatile: set[str] = field(default_factory=set)
-    """The attributes that calls themselves set, such as counters and cached tables. A build does not rest on them."""
 
 
 class Builds:
-    def __init__(self, shared: Shared, part: Part, module: Module) -> None:
-        self._shared, self._part, self._module = shared, part, module
+    def __init__(self, shared: Shared, part: Part, module: Module, method: Method) -> None:
+        self._shared, self._part, self._module, self._method = shared, part, module, method
         self.watch: Watch | None = None
         self.by_form: dict[Any, list[Build]] = {}
         self._facts: Facts = {}
@@ -59,6 +58,7 @@ class Builds:
         self._valid_for: Watch | None = None
         self._stale: set[str] = set()
         """The forms whose builds were dropped. Their ranges are known, so they need no more learning."""
+        self._copy_failed: tuple[weakref.ref[Call], str] | None = None
         self._fitting: dict[Any, Build] = {}
         self._lock = threading.RLock()
 
@@ -69,19 +69,23 @@ class Builds:
                 watch = self.watch = Watch(self._module)
         return watch
 
-    def absorb(self, before: Watch | None) -> None:
-        """After the original code has run: what that did to plain attributes is no change of the user's."""
+    def ran_original(self, call: Call, before: Watch | None) -> None:
+        """Learn from a call that worked. What it did to plain attributes is no change of the user's."""
+        self._part.note(call)
         with self._lock, suppress(Exception):
+            if self._copy_failed and self._copy_failed[0]() is call:
+                self._part.refusals[repr(call.form)] = Refusal(self._copy_failed[1])
+                self._stale.discard(repr(call.form))
             if before is None or before is not self.watch or (after := self.current()) is before:
                 return
             replaced = after.replaced_since(before)
-            self._shared.volatile |= {joined(self._part.path, path) for path in replaced}
+            self._part.volatile |= replaced
             if self.by_form and self._valid_for is before and differing(after.facts, self._facts) <= replaced:
                 self._facts, self._valid_for = after.facts, after
 
     def find(self, call: Call, outermost: bool) -> Build | Refusal | str:
         """A build that takes the call, or why there can be none, or why there is none yet."""
-        if not self.by_form and self._part.refusals and (refusal := self._part.refusals.get(repr(call.form))):
+        if not self.by_form and self._part.refusals and (refusal := self._refusal(call)):
             return refusal
         watch = self.current()
         if watch.training or watch.hooked or watch.unloaded:
@@ -93,10 +97,18 @@ class Builds:
             return build
         if not isinstance(wanted := self._wanted(call, watch, outermost), Mapping):
             return wanted
-        with gate.compiling() as alone:
-            if watch is not self.watch or watch.moved() or not alone:
-                return "another thread was using it"
-            return self._taking(call) or self._part.refusals.get(repr(call.form)) or self._build(call, watch, wanted)
+        with gate.compiling():
+            if watch is not self.watch or watch.moved():
+                return "another thread changed it"
+            return self._taking(call) or self._refusal(call) or self._build(call, watch, wanted)
+
+    def _is_saved(self, form: str) -> bool:
+        return any(saved.is_for(self._part, form) for saved in self._shared.saved)
+
+    def _refusal(self, call: Call) -> Refusal | None:
+        """One may be of a wider range only, and then does not hold for the builds that there were."""
+        form = repr(call.form)
+        return None if form in self._stale or self._is_saved(form) else self._part.refusals.get(form)
 
     def _drop_stale(self, watch: Watch) -> None:
         with self._lock:
@@ -129,7 +141,7 @@ class Builds:
     def _wanted(self, call: Call, watch: Watch, outermost: bool) -> Mapping[int, Shape] | Refusal | str:
         """If it is time to build, the ranges that the user gave."""
         part, shared, form = self._part, self._shared, repr(call.form)
-        if refusal := part.refusals.get(form):
+        if refusal := self._refusal(call):
             return refusal
         if shared.choices.selected("in_pytorch", part.path) == [""]:
             return Refusal("`in_pytorch` names it", descends=False)
@@ -143,7 +155,7 @@ class Builds:
             return Refusal("a CUDA graph was being captured", descends=False)
         if shared.phase is Phase.WATCHING_SAMPLE and not shared.saved:
             return "it is learning its ranges"
-        if any(saved.is_for(part, form) for saved in shared.saved) or self._from_copy(call, watch):
+        if self._is_saved(form) or self._from_copy(call, watch):
             return declared
         if part.has_too_many_forms:
             return Refusal(f"its plain arguments take more than {MAX_FORMS} combinations of values")
@@ -159,8 +171,7 @@ class Builds:
         return self._part.is_due(form, at_once, phase is Phase.SAMPLED)
 
     def _differences(self, facts: Facts, watch: Watch) -> set[str]:
-        found = differing(facts, watch.facts)
-        return {path for path in found if joined(self._part.path, path) not in self._shared.volatile}
+        return differing(facts, watch.facts) - self._part.volatile
 
     def _from_copy(self, call: Call, watch: Watch) -> Build | None:
         """A build that a deep copy of the module has, and that is right for this one too."""
@@ -187,7 +198,7 @@ class Builds:
                 self._stale.add(form)
                 continue
             if not saved.timed and Build(compiled, form, call.device, watch.facts, False).takes(call):
-                Trial(self._module, part.method, watch, call).check_speed(compiled)
+                Trial(self._module, self._method, watch, call).check_speed(compiled)
             timed = saved.timed or building.compares_speed()
             self._keep(call, watch, Build(compiled, form, call.device, watch.facts, timed), alone=False)
         return self._taking(call)
@@ -201,17 +212,22 @@ class Builds:
                 return build
             if not self._is_due(form, bool(declared)):
                 return "a call was outside its ranges"
-            part.built(call)
             return self._compile(call, watch, declared)
+        except Fails as error:  # If the original fails too, the call is at fault and not the part.
+            self._copy_failed = weakref.ref(call), str(error)
+            return str(error)
         except Exception as error:
+            self._stale.discard(form)
             part.refusals[form] = Refusal(_first_sentence(error), descends=not isinstance(error, NoFaster))
             return part.refusals[form]
 
     def _compile(self, call: Call, watch: Watch, declared: Mapping[int, Shape]) -> Build:
         """For ranges with room if it can, or else for just those that were seen, or else for this call's sizes."""
-        part, form, seen = self._part, repr(call.form), self._part.sizes_like(call)
-        trial, facts = Trial(self._module, part.method, watch, call), watch.facts
-        trial.rehearse()
+        part, form = self._part, repr(call.form)
+        trial, facts = Trial(self._module, self._method, watch, call), watch.facts
+        part.volatile |= trial.rehearse()
+        part.built(call)
+        seen = part.sizes_like(call)
 
         def attempt(learnt: list[Any]) -> Build:
             compiled = trial.compile(learnt, self._shared.choices.for_compiling(part.path))
@@ -241,7 +257,9 @@ def _first_sentence(error: Exception) -> str:
     """The cause. The cure that follows it is for those who call `compile`."""
     if not isinstance(error, StrettoError):
         return summarize(error)
-    return str(getattr(error, "cause", None) or str(error).partition(". ")[0]).partition("\n")[0].rstrip(".")
+    if isinstance(error, ExportError):
+        return f"it does not export: {error.cause}"
+    return str(error).partition(". ")[0].partition("\n")[0].rstrip(".")
 
 
 def _warn(message: str) -> None:

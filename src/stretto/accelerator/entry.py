@@ -51,6 +51,12 @@ def _run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], mode: 
         _thread.mode, _thread.nested = before
 
 
+def _is_learning(top: Module) -> bool:
+    """A container that was made around a model in eval mode is itself in training mode, to no effect."""
+    training = (module for module in top.modules() if module.training)
+    return any(weight.requires_grad for module in training for weight in module.parameters(recurse=False))
+
+
 class Entry(Wrapper):
     def __init__(
         self, state: "Acceleration", part: Part, module: Module, original: Callable[..., Any], inherited: bool
@@ -58,7 +64,7 @@ class Entry(Wrapper):
         functools.update_wrapper(self, original, updated=())  # Libraries read the signature to choose arguments.
         self.state, self.part, self.module, self.original, self.inherited = state, part, module, original, inherited
         self.__self__ = module
-        self.builds: Builds | None = Builds(state.shared, part, module)
+        self.builds: Builds | None = Builds(state.shared, part, module, original)
         state.entries.add(self)
 
     @functools.cached_property
@@ -131,10 +137,10 @@ class Entry(Wrapper):
         if with_gradients and (
             self.part.differentiated
             or (outermost and any(x.requires_grad for x in call.tensors))
-            or (self.module.training and any(weight.requires_grad for weight in self.module.parameters()))
+            or (self.module.training and _is_learning(self.module))
         ):
             reason = "gradients are wanted. For inference, call `eval()` and use `torch.no_grad()`"
-            return Refusal(reason, descends=self.module.training and not self.part.differentiated)
+            return Refusal(reason, descends=False)
         if not isinstance(found := builds.find(call, outermost), Build):
             return found
         if not with_gradients:
@@ -149,13 +155,13 @@ class Entry(Wrapper):
         wanted = (*(x.requires_grad for x in call.tensors), *builds.current().wanted_gradients())
         if any(wanted) and wanted not in build.gradients:
             with gate.running():
-                build.gradients[wanted] = gradients.differentiable(_run, self.module, self.part.method, call)
+                build.gradients[wanted] = gradients.differentiable(_run, self.module, self.original, call)
         if (flags := build.gradients.get(wanted, [])) is None:
             return Refusal("it changes its arguments while gradients are on. Use `torch.no_grad()`", descends=False)
         with torch.no_grad():
             result = build.compiled.forward(*call.args, **call.kwargs)
         if any(flags):
-            result = gradients.attached(result, flags, run_for_backward, self.module, self.part.method, call)
+            result = gradients.attached(result, flags, run_for_backward, self.module, self.original, call)
         return (result,)
 
     def _refused(self, refusal: Refusal, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -174,10 +180,9 @@ class Entry(Wrapper):
             with gate.running():
                 before = builds.watch
                 result = _run(self.original, call.args, call.kwargs, Mode.RECORDING)
-                builds.absorb(before)
+                builds.ran_original(call, before)
         finally:
             _thread.recorded = outer
-        part.note(call)  # Only now, as a call that fails says nothing about the ranges.
         part.reason = reason
         if part.method != "forward" and self._only_drives(recorded, result):
             part.is_driver, part.reason = True, ""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 PATIENCE_SECONDS = 10.0
-"""A running call may itself be waiting for the thread that wants to compile."""
+"""A call that has not ended by then is probably waiting for the very thread that wants to compile."""
 
 _changed = threading.Condition()
 _running: set[int] = set()
@@ -32,8 +32,8 @@ def running() -> Iterator[None]:
 
 
 @contextmanager
-def compiling() -> Iterator[bool]:
-    """Whether this thread now runs alone. While it waits for its turn, it does not count as running."""
+def compiling() -> Iterator[None]:
+    """While a thread waits for its turn, it does not count as running."""
     me = threading.get_ident()
     with _changed:
         paused = _running & {me}
@@ -43,8 +43,8 @@ def compiling() -> Iterator[bool]:
         _compiling.append(me)
     try:
         with _changed:
-            alone = _changed.wait_for(lambda: not _running, PATIENCE_SECONDS)
-        yield alone
+            _changed.wait_for(lambda: not _running, PATIENCE_SECONDS)
+        yield
     finally:
         with _changed:
             _compiling.clear()

@@ -11,14 +11,16 @@ from torch.nn import Module
 
 from stretto import compat
 from stretto.accelerator.calls import Call
-from stretto.accelerator.modules import twin
+from stretto.accelerator.modules import Method, twin
 from stretto.program.tree import Tree
 
 Run = Callable[..., Any]
 """Calls a function with the given arguments, with no part compiled."""
 
 
-def _rerun(run: Run, module: Module, method: str, call: Call, given: dict[int, torch.Tensor]) -> tuple[list[Any], bool]:
+def _rerun(
+    run: Run, module: Module, method: Method, call: Call, given: dict[int, torch.Tensor]
+) -> tuple[list[Any], bool]:
     """The leaves of the original's result, and whether it changed its arguments. `given` replaces tensors, by id."""
     leaves = [given.get(id(x), x).clone() if isinstance(x, torch.Tensor) else x for x in call.leaves]
     args, kwargs = call.rebuilt(leaves)
@@ -31,7 +33,7 @@ def _rerun(run: Run, module: Module, method: str, call: Call, given: dict[int, t
     return results, bool(changed) or list(map(id, after)) != list(map(id, leaves))
 
 
-def differentiable(run: Run, module: Module, method: str, call: Call) -> list[bool] | None:
+def differentiable(run: Run, module: Module, method: Method, call: Call) -> list[bool] | None:
     """Which leaves of the result have gradients. None if the call changes its arguments, and so must run itself."""
     with torch.random.fork_rng([call.device] if call.device.type == "cuda" else []):
         results, changes = _rerun(run, module, method, call, {})
@@ -57,7 +59,7 @@ class _Deferred(torch.autograd.Function):
         return None, None, *(next(found) if x.requires_grad else None for x in sources)
 
 
-def attached(result: Any, flags: list[bool], run: Run, module: Module, method: str, call: Call) -> Any:
+def attached(result: Any, flags: list[bool], run: Run, module: Module, method: Method, call: Call) -> Any:
     """`result`, with a way back from each of the leaves that `flags` marks."""
     leaves: list[Any] = []
     tree = Tree.of(result, leaves)

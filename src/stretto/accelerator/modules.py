@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import sys
 import types
 from collections import OrderedDict, deque
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from stretto.compiled import CompiledModule
+
 MAX_DEPTH = 3
 """How many plain objects and containers may lie between one module and the next."""
 MAX_ITEMS = 256
@@ -18,11 +21,13 @@ MAX_ITEMS = 256
 REGISTERS = ("_modules", "_parameters", "_buffers")
 BOOKKEEPING = frozenset(vars(Module())) - {"training"}
 
+Method = Callable[..., Any]
+
 
 class Wrapper:
     """What stands in a module's attributes in place of one of its methods."""
 
-    original: Callable[..., Any]
+    original: Method
     inherited: bool
     """Whether the original is the class's own, and no attribute of the module."""
 
@@ -59,7 +64,7 @@ def roots_of(thing: Any) -> dict[str, Module]:
     pending = deque([("", thing, 0)])
     while pending:
         path, value, depth = pending.popleft()
-        if seen.setdefault(id(value), pending) is not pending:
+        if id(value) in seen:
             continue
         seen[id(value)] = value
         if isinstance(value, Module):
@@ -70,7 +75,13 @@ def roots_of(thing: Any) -> dict[str, Module]:
         elif depth <= MAX_DEPTH:
             pending += [(joined(path, key), held, depth + 1) for key, held in _held(value).items()]
     inner = {id(module) for root in found.values() for module in root.modules() if module is not root}
-    return {path: root for path, root in found.items() if id(root) not in inner}
+    roots = {path: root for path, root in found.items() if id(root) not in inner}
+    return {path: root for path, root in roots.items() if not path or _has_weights(root)} or roots
+
+
+def _has_weights(module: Module) -> bool:
+    """One that has none, such as an activation, is too small to be a part beside those that do."""
+    return next(itertools.chain(module.parameters(), module.buffers()), None) is not None
 
 
 def methods_of(root: Module) -> list[str]:
@@ -82,20 +93,18 @@ def methods_of(root: Module) -> list[str]:
 
 
 def entry_points(path: str, module: Module, is_root: bool) -> Iterator[tuple[str, Module, str]]:
-    """The path, module and name of each method that could be a part. A submodule with no weights is too small."""
-    if isinstance(module, torch.jit.ScriptModule | torch.nn.DataParallel) or not (
-        is_root or next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
-    ):
+    """The path, module and name of each method that could be a part."""
+    if isinstance(module, torch.jit.ScriptModule | torch.nn.DataParallel | CompiledModule):
         return
     if type(module).forward is not Module.forward or "forward" in vars(module):
         yield path, module, "forward"
     yield from ((path, module, name) for name in (methods_of(module) if is_root else ()))
     for name, child in module.named_children():
-        yield from entry_points(joined(path, name), child, False)
+        yield from entry_points(joined(path, name), child, False) if _has_weights(child) else ()
 
 
-def twin(module: Module, method: str, tensor: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> Module:
-    """A copy whose call is the original `method`, and which shares the weights unless `tensor` replaces them.
+def twin(module: Module, method: Method, tensor: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> Module:
+    """A copy whose call is its `method`, and which shares the weights unless `tensor` replaces them.
 
     A trace puts fake tensors into the module that it is given, and other threads may be using the real one.
     """
@@ -133,8 +142,8 @@ def twin(module: Module, method: str, tensor: Callable[[torch.Tensor], torch.Ten
     new: Module = copied(module)
     # The module's own hooks run around the part, and not in it.
     vars(new).update({name: held for name, held in vars(Module()).items() if "hook" in name})
-    if method != "forward":
-        vars(new)["forward"] = getattr(new, method)
+    if new.forward != copied(method):
+        vars(new)["forward"] = copied(method)
     return new
 
 

@@ -59,6 +59,8 @@ class Part:
         self.refusals: dict[str, Refusal] = {}
         self.fixed: set[str] = set()
         """The forms that compile only for one size at a time."""
+        self.volatile: set[str] = set()
+        """The attributes that its own calls set, such as counters and cached tables. No build rests on them."""
         self.is_driver = False
         """Whether it is a method that only prepares for `forward` or calls it, as `generate` does."""
         self.differentiated = False
@@ -118,5 +120,6 @@ class Part:
         new = Part(self.path, self.method, self.kind)
         with self._lock:
             new.seen.update({outline: set(seen) for outline, seen in self.seen.items()})
-        new.refusals, new.fixed, new.is_driver = dict(self.refusals), set(self.fixed), self.is_driver
+        new.refusals, new.fixed, new.volatile = dict(self.refusals), set(self.fixed), set(self.volatile)
+        new.is_driver = self.is_driver
         return new

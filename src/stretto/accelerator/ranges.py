@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from stretto.accelerator.calls import Call
-from stretto.graph import sizes
-from stretto.graph.sizes import Shape, Size, Symbol
+from stretto.graph.sizes import Expr, Shape, Size, Symbol
 from stretto.program.tree import Tree
 
 ROOM, ROOM_IN_IMAGES = 2, 1.5
@@ -35,13 +34,16 @@ def learn(call: Call, seen: Seen, declared: Mapping[int, Shape], works: Works | 
         if like is not None and axis is not None:
             found[place] = declared[like][axis]
     bases = [place for place in found if len(set(columns[place])) > 1]
-    for place in sorted(range(len(columns)), key=lambda place: min(columns[place])):
+    # Of sizes that are tied, the first decides the range, and an image says more about that than its mask does.
+    owners = [leaf for leaf, _ in call.places]
+    floats = [axis is not None and call.leaves[leaf].is_floating_point() for leaf, axis in call.places]
+    for place in sorted(range(len(columns)), key=lambda place: (min(columns[place]), not floats[place])):
         column = columns[place]
         if place in found:
             continue
         if len(set(column)) == 1:
             found[place] = column[0]
-        elif ties := [(tie, base) for base in bases if (tie := _tie(columns[base], column))]:
+        elif ties := [(t, b) for b in bases if (t := _tie(columns[b], column, owners[b] == owners[place]))]:
             (scale, offset), base = min(ties)
             found[place] = found[base] * scale + offset
         else:
@@ -51,10 +53,13 @@ def learn(call: Call, seen: Seen, declared: Mapping[int, Shape], works: Works | 
     return [found[place] for place in range(len(columns))]
 
 
-def _tie(base: tuple[int, ...], column: tuple[int, ...]) -> tuple[int, int] | None:
-    """The scale and offset that give `column` from `base`. Two points lie on any line, so they need more evidence."""
+def _tie(base: tuple[int, ...], column: tuple[int, ...], in_one_tensor: bool) -> tuple[int, int] | None:
+    """The scale and offset that give `column` from `base`.
+
+    It is probably chance if there are only two points, or if a sample's batch and length just grew together.
+    """
     scale, offset = column[0] // base[0], column[0] - base[0]
-    if len(set(base)) < 3 and offset not in (0, 1):
+    if (in_one_tensor and offset) or (len(set(base)) < 3 and offset not in (0, 1)):
         return None
     if offset >= 0 and all(size == other + offset for other, size in zip(base, column, strict=True)):
         return 1, offset
@@ -66,7 +71,8 @@ def _multiple(call: Call, columns: list[tuple[int, ...]], place: int, works: Wor
     common = math.gcd(*columns[place])
     if works is None:
         return common
-    ties = [_tie(columns[place], column) for column in columns]
+    owners = [leaf for leaf, _ in call.places]
+    ties = [_tie(columns[place], c, owner == owners[place]) for c, owner in zip(columns, owners, strict=True)]
     for step in (step for step in range(1, min(common, MAX_MULTIPLE + 1)) if common % step == 0):
         size = call.sizes[place] - step
         if works([size * tie[0] + tie[1] if tie else now for tie, now in zip(ties, call.sizes, strict=True)]):
@@ -88,7 +94,7 @@ def _range(call: Call, place: int, column: tuple[int, ...], step: int, roomy: bo
 
 
 def varies(learnt: list[Size]) -> bool:
-    return any(sizes.symbols(learnt))
+    return any(isinstance(size, Expr) for size in learnt)
 
 
 def as_dynamic_shapes(call: Call, learnt: list[Size]) -> dict[str, Any]:

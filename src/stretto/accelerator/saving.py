@@ -49,7 +49,6 @@ class Saved:
     models: list[str]
     """The `architecture` of each module that the application has had."""
     precision: str | None
-    volatile: set[str]
     parts: list[Part]
     builds: list[SavedBuild]
 
@@ -63,13 +62,13 @@ def write(file: File, saved: Saved) -> None:
     learnt = {
         "models": saved.models,
         "precision": saved.precision,
-        "volatile": sorted(saved.volatile),
         "parts": [
             {
                 "part": [part.path, part.method, part.kind],
                 "seen": {outline: sorted(seen) for outline, seen in part.seen.items()},
                 "refusals": {form: [r.reason, r.descends] for form, r in part.refusals.items()},
                 "fixed": sorted(part.fixed),
+                "volatile": sorted(part.volatile),
                 "driver": part.is_driver,
             }
             for part in saved.parts
@@ -99,8 +98,7 @@ def read(file: File) -> Saved:
             SavedBuild(tuple(b["part"]), str(b["form"]), dict(b["facts"]), bool(b["timed"]), members[f"builds/{n}.bin"])
             for n, b in enumerate(learnt["builds"])
         ]
-        models, volatile = list(map(str, learnt["models"])), set(learnt["volatile"])
-        return Saved(models, learnt["precision"], volatile, list(_parts(learnt["parts"])), builds)
+        return Saved(list(map(str, learnt["models"])), learnt["precision"], list(_parts(learnt["parts"])), builds)
 
 
 def _parts(entries: Iterable[dict[str, Any]]) -> Iterator[Part]:
@@ -108,5 +106,5 @@ def _parts(entries: Iterable[dict[str, Any]]) -> Iterator[Part]:
         part = Part(*map(str, entry["part"]))
         part.seen.update({outline: {tuple(map(int, row)) for row in seen} for outline, seen in entry["seen"].items()})
         part.refusals = {form: Refusal(str(why), bool(descends)) for form, (why, descends) in entry["refusals"].items()}
-        part.fixed, part.is_driver = set(entry["fixed"]), bool(entry["driver"])
+        part.fixed, part.volatile, part.is_driver = set(entry["fixed"]), set(entry["volatile"]), bool(entry["driver"])
         yield part

@@ -37,7 +37,7 @@ class Acceleration:
         if saved:
             self._parts = {(part.path, part.method): part for part in saved.parts}
             self._models += saved.models
-            self.shared.saved, self.shared.volatile = saved.builds, saved.volatile
+            self.shared.saved = saved.builds
         for path, root in roots.items():
             for module in root.modules():  # A second `accelerate` takes the place of the first.
                 for entry in entries_of(module):
@@ -85,9 +85,7 @@ class Acceleration:
             builds.append(saving.SavedBuild(key, build.form, build.facts, build.timed, content.getbuffer()))
         models = sorted({*self._models, *map(saving.architecture, self._roots.values())})
         parts = [part.copy() for part in self.parts if part.seen or part.refusals]
-        saving.write(
-            path, saving.Saved(models, self.shared.choices.precision, set(self.shared.volatile), parts, builds)
-        )
+        saving.write(path, saving.Saved(models, self.shared.choices.precision, parts, builds))
 
     def restore(self) -> None:
         """Give the object and its deep copies their own methods back, and free the engines."""

@@ -30,21 +30,29 @@ class Tracked:
         self._writes = 0
         self._digest: tuple[Any, str] = None, ""
 
-    def note(self, alias: torch.Tensor | None) -> None:
+    def note(self, alias: torch.Tensor) -> None:
         with _lock:
             Tracked.uses += 1
             self.hidden_writes()
-            if alias is None or alias.is_inference():
+            if compat.is_traced(alias) or alias.is_inference():
                 self._writes += 1
             else:
                 with compat.untraced(), torch.inference_mode(False):
                     self.lent.append((weakref.ref(alias), alias.detach(), compat.count_writes(alias)))
 
+    def set(self, data: torch.Tensor) -> None:
+        with _lock:
+            _DATA.__set__(self.tensor, data)
+            self.note(data)
+            self._writes += 1
+
     def hidden_writes(self) -> int:
         """A count of those that the tensor's own version misses."""
         if self.lent:
             with _lock:
-                alive = [(alias, same, compat.count_writes(same)) for alias, same, _ in self.lent if alias() is not None]
+                alive = [
+                    (alias, same, compat.count_writes(same)) for alias, same, _ in self.lent if alias() is not None
+                ]
                 self._writes += any(compat.count_writes(same) != seen for _, same, seen in self.lent)
                 self.lent = alive
         return self._writes
@@ -66,13 +74,15 @@ class _NotingData:
             return _DATA
         alias = _DATA.__get__(tensor)
         if not torch.compiler.is_dynamo_compiling() and (tracked := _tracked.get(id(tensor))):
-            tracked.note(None if compat.is_traced(alias) else alias)
+            tracked.note(alias)
         return alias
 
     def __set__(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
-        _DATA.__set__(tensor, value)
-        if not torch.compiler.is_dynamo_compiling() and (tracked := _tracked.get(id(tensor))):
-            tracked.note(None)
+        # `to` sets each weight to itself if there is nothing to do, and some libraries call it for each request.
+        if not torch.compiler.is_dynamo_compiling() and value is not tensor and (tracked := _tracked.get(id(tensor))):
+            tracked.set(value)
+        else:
+            _DATA.__set__(tensor, value)
 
 
 def _give_version(tensor: torch.Tensor) -> None:
