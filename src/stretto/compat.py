@@ -60,7 +60,7 @@ def versions(tensors: list[torch.Tensor]) -> list[int]:
 
 def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
     """Exchange all but the Python objects, with their classes and attributes."""
-    torch._C._swap_tensor_impl(one, other)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(one, other)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

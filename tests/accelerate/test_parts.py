@@ -70,6 +70,24 @@ def test_methods_are_parts_unless_they_only_drive_the_model():
     assert compiled_parts(state) == {"stages.0.coder", "stages.0.coder.decode"} and counts(state) == (2, 0)
 
 
+class Noisy(Net):
+    def forward(self, x, noise, generator=None):
+        return self.first(x + torch.randn(x.shape, generator=generator) if noise else x)
+
+
+@pytest.mark.parametrize(("noise", "part"), [(False, "Noisy"), (True, "first")])
+def test_a_generator_stops_a_compile_only_if_it_is_drawn_from(noise, part):
+    model = Noisy()
+
+    def use():
+        return model(torch.ones(3, 4), noise, generator=torch.Generator().manual_seed(1))
+
+    expected = use()
+    stretto.accelerate(model, use)
+    torch.testing.assert_close(use(), expected, **CLOSE)
+    assert compiled_parts(stretto.acceleration(model)) == {part}
+
+
 class Totalling(Net):
     def forward(self, x):
         self.shift += 1

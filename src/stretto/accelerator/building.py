@@ -72,11 +72,14 @@ class Trial:
     def rehearse(self) -> set[str]:
         """The attributes that a call sets. Refuses what a compile would lose, and what cannot gain from one."""
         with self._unnoticed() as snapshot:
-            before = Watch(self._copy)
+            before, generators = Watch(self._copy), {n: g.clone_state() for n, g in self._call.generators.items()}
             try:
-                self._expected = self._outcome(self._copy.forward)
+                self._expected = self._outcome(lambda *args, **kwargs: self._copy.forward(*args, **kwargs | generators))
             except Exception as error:
                 raise Fails(f"a copy of it does not run ({summarize(error)})") from error
+            for name, generator in self._call.generators.items():
+                if not torch.equal(generator.get_state(), generators[name].get_state()):
+                    raise StrettoError(f"it draws random numbers from '{name}'")
             volatile = Watch(self._copy).replaced_since(before) if before.moved() else set()
             after_one = snapshot.contents()
             self._outcome(self._copy.forward)

@@ -39,10 +39,13 @@ def _nesting(tree: Tree) -> Any:
 
 class Call:
     def __init__(self, names: tuple[list[str], str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.given = args, kwargs
+        # Pipelines hand a generator to parts that may never draw from it. A trial finds out whether this one does.
+        self.generators = {name: value for name, value in kwargs.items() if type(value) is torch.Generator}
+        self.args, self.kwargs = args, kwargs | dict.fromkeys(self.generators)
         named, star = names
         self.positional = named[: len(args)] + [f"{star}[{index}]" for index in range(len(args) - len(named))]
-        given = dict(zip(self.positional, args, strict=True)) | kwargs
+        given = dict(zip(self.positional, args, strict=True)) | self.kwargs
         self.leaves: list[Any] = []
         self.trees: dict[str, Tree] = {}
         form: list[Any] = []
@@ -66,7 +69,7 @@ class Call:
                 form.append((leaf.dtype, leaf.ndim) if leaf.numel() else (leaf.dtype, *map(bool, leaf.shape)))
             else:
                 form.append(int if _is_size(leaf) else repr(leaf))
-        self.form = (*form, self.autocast)
+        self.form = (*form, self.autocast, *self.generators)
 
     @cached_property
     def names(self) -> list[str]:

@@ -179,7 +179,7 @@ class Entry(Wrapper):
         try:
             with gate.running():
                 before = builds.watch
-                result = _run(self.original, call.args, call.kwargs, Mode.RECORDING)
+                result = _run(self.original, *call.given, Mode.RECORDING)
                 builds.ran_original(call, before)
         finally:
             _thread.recorded = outer

@@ -74,8 +74,11 @@ def _multiple(call: Call, columns: list[tuple[int, ...]], place: int, works: Wor
     owners = [leaf for leaf, _ in call.places]
     ties = [_tie(columns[place], c, owner == owners[place]) for c, owner in zip(columns, owners, strict=True)]
     for step in (step for step in range(1, min(common, MAX_MULTIPLE + 1)) if common % step == 0):
-        size = call.sizes[place] - step
-        if works([size * tie[0] + tie[1] if tie else now for tie, now in zip(ties, call.sizes, strict=True)]):
+        # Just below a multiple and just above one, since a model may round either way.
+        top = call.sizes[place]
+        tried = {top - step, max(top - common, top // 2) // step * step + step}
+        pairs = list(zip(ties, call.sizes, strict=True))
+        if all(works([size * tie[0] + tie[1] if tie else now for tie, now in pairs]) for size in tried):
             return step
     return common
 
@@ -90,7 +93,8 @@ def _range(call: Call, place: int, column: tuple[int, ...], step: int, roomy: bo
         low = low // 2 if is_signal else 1
         high = max(math.ceil(high * (ROOM_IN_IMAGES if in_image else ROOM)), LEAST_TOP)
     name = call.names[index] + ("" if axis is None else f"[{axis}]") + (f"/{step}" if step > 1 else "")
-    return step * Symbol(name, max(low // step, 1), -(-high // step), call.sizes[place] // step)
+    size: Size = step * Symbol(name, max(low // step, 1), -(-high // step), call.sizes[place] // step)
+    return size
 
 
 def varies(learnt: list[Size]) -> bool:

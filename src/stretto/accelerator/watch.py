@@ -48,7 +48,7 @@ class Watch:
         self._slots: list[tuple[Any, Any, Any]] = []
         self._uses = -1
         self._visit("", module, 0)
-        self._owners, self._keys, self._values = zip(*self._slots, strict=True) if self._slots else ((), (), ())
+        self._owners, self._keys, self._values = ([slot[column] for slot in self._slots] for column in range(3))
         self._tracked = list(dict.fromkeys(self.tensors.values()))
         self._counted = [t.tensor for t in self._tracked]
         self._dense = [t.tensor for t in self._tracked if t.tensor.layout is torch.strided]
@@ -94,7 +94,8 @@ class Watch:
             if isinstance(key, str) and key.endswith(_LOCATIONS) and isinstance(value, str | os.PathLike | None):
                 continue
             # Something else that is equal now would pass `==`, and could then change unseen.
-            passes = value.numel() == 1 if isinstance(value, torch.Tensor) else type(value).__eq__ is not object.__eq__
+            equals: Any = type(value).__eq__
+            passes = value.numel() == 1 if isinstance(value, torch.Tensor) else equals is not object.__eq__
             if passes and not isinstance(value, PLAIN) and not isinstance(owner, tuple):
                 self._slots.append((owner, key, value))
             self._visit(joined(path, key if isinstance(key, PLAIN) else _token(key)), value, depth)

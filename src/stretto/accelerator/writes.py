@@ -63,7 +63,8 @@ class Tracked:
         stamp = self.hidden_writes(), compat.count_writes(x), x.data_ptr() if x.layout is torch.strided else 0
         if stamp != self._digest[0]:
             dense = x.detach().dequantize() if x.is_quantized else x.detach().to_dense()
-            content = dense.cpu().resolve_conj().contiguous().flatten().view(torch.uint8).numpy() if x.numel() else b""
+            row = dense.cpu().resolve_conj().contiguous().flatten()
+            content: Any = row.as_strided(row.shape, (1,)).view(torch.uint8).numpy()
             self._digest = stamp, f"{x.dtype}{list(x.shape)} {hashlib.sha256(content).hexdigest()[:24]}"
         return self._digest[1]
 

@@ -77,7 +77,7 @@ def unpack(file: BinaryIO) -> tuple[dict[str, Any], dict[str, memoryview]]:
     with _open(file, size) as archive:
         entries = archive.infolist()
         names = {entry.filename for entry in entries}
-        if entries and min(entry.header_offset for entry in entries):  # What was found is a zip among its members.
+        if 0 not in [entry.header_offset for entry in entries] and entries:  # This is a zip among its members.
             raise damaged("it is cut short")
         if MANIFEST not in names:
             raise _foreign(f"a zip with no {MANIFEST}")
