@@ -53,6 +53,16 @@ def count_writes(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    """`count_writes` of many at once. None may have been made in inference mode."""
+    return [tensor._version for tensor in tensors]
+
+
+def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange all but the Python objects, with their classes and attributes."""
+    torch._C._swap_tensor_impl(one, other)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors, fake ones too, that share memory."""
     return int(tensor.untyped_storage()._cdata)
@@ -134,6 +144,25 @@ def global_hooks_only_where(wanted: Callable[[], bool]) -> Iterator[None]:
     finally:
         for table, key, hook in originals:
             table.update({key: hook} if key in table else {})
+
+
+def has_global_hooks() -> bool:
+    shared = torch.nn.modules.module
+    return bool(shared._global_forward_pre_hooks or shared._global_forward_hooks)
+
+
+def hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that run around its `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def is_intercepted() -> bool:
+    """Whether this thread is being traced or transformed, so that something must see each op that it runs."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def spare_global_hooks(module: torch.nn.Module) -> None:
