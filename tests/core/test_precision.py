@@ -3,12 +3,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import stretto
 from stretto.compiled import runner_of
+from stretto.frontends.torch.capture import capture
+from stretto.frontends.torch.source import prepare
+from stretto.graph.passes.schedule import optimize
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.build import processes
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels
 from tests.core.test_rewrites import layers_of
-from tests.harness import TOLERANCE, check, sample
+from tests.harness import TOLERANCE, Fn, check, sample
 
 HALF = TOLERANCE[torch.float16]
 
@@ -52,6 +56,50 @@ def test_an_additive_mask_of_the_lowest_float_still_hides_nothing_from_a_fully_m
 
     mask = torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu().bool(), torch.finfo(torch.float32).min)
     check(model, (sample(1, 2, 4, 16), mask), precision="fp16", float32=HALF)
+
+
+def decoders():
+    """Ways to turn offsets [1, 6400, 4] into positions in a picture of 640 by 640."""
+    cells = torch.cartesian_prod(torch.arange(80), torch.arange(80))
+    grid, strides, priors = cells + 0.5, torch.full((6400, 1), 8.0), torch.rand(6400, 2)
+    ramp, mix = torch.arange(640.0).expand(1, 1, 2, 640) % 2, torch.eye(1)
+
+    def looked_up(t):  # The positions reach the result only through another layer.
+        places = (t[None, ..., :2] + grid) / 41 - 1
+        return F.linear(F.grid_sample(ramp, places, padding_mode="border", align_corners=False)[..., None], mix)
+
+    return {
+        "distances": lambda t: torch.cat([grid - t[..., :2], grid + t[..., 2:]], -1) * strides,
+        "cells": lambda t: (t[..., :2] * 2 - 0.5 + cells) * 8,
+        "priors": lambda t: (priors + t[..., :2] * 0.125) * 640,
+        "shares": lambda t: t * 637 + 3,
+        "sampling": looked_up,
+    }
+
+
+@pytest.mark.parametrize("name", decoders())
+def test_coordinates_stay_in_float32(name):
+    decode, weight = decoders()[name], torch.eye(4)
+    x = torch.rand(1, 6400, 4).half().float()  # The product is then exact, so any error is the decoding's.
+    fast = stretto.compile(Fn(lambda x: decode(F.linear(x, weight))), (x,), precision="fp16")
+    assert set(product_types(fast)) == {"float16"}
+    assert (fast(x) - decode(x)).abs().max() < 0.01
+
+
+def test_the_tables_and_scales_of_ordinary_layers_do_not_widen_them():
+    table, gain, kernel = torch.randn(6, 16) * 10, torch.rand(6, 1, 1), torch.randn(6, 6, 1, 1)
+    block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=True).eval()
+    w = torch.randn(16, 16)
+
+    def model(x):
+        tokens = F.linear(x, w) * 16 + table
+        maps = F.conv2d(block(tokens).unflatten(2, (4, 4)), kernel)
+        return tokens, maps + maps * F.relu6(maps + 3) / 6 * gain, F.layer_norm(F.linear(x, w.T) + table, (16,))
+
+    graph = capture(prepare(Fn(model), (sample(2, 6, 16),), None, None, None)).paths[0].graph
+    narrowed = optimize(graph, torch.float16, lambda node: False)
+    wide = [node for node in narrowed.nodes if any(var.dtype == torch.float32 for var in node.outputs)]
+    assert [node.origin.name for node in wide] == ["output"] * 3
 
 
 def round_trips(dtype):

@@ -6,6 +6,11 @@ Matrix products, convolutions and embeddings narrow their operands. Ops that can
 much then stay narrow while all their operands are. Everything else, and whatever follows a cast to
 float32 in the model, is float32 until the next product. Converters keep norms, softmax and
 reductions float32 inside whatever type they are given.
+
+Coordinates are the exception. A network predicts a small offset, which arithmetic with a grid or a
+stride turns into a position, and float16 holds a position past 512 only to half a pixel.
+
+    (conv(x) + grid) * stride    ->    (conv(x.half()).float() + grid) * stride
 """
 
 import math
@@ -16,6 +21,7 @@ from typing import Any
 import torch
 
 from stretto.graph.aten import AtenGraph, Node, Origin, Var, leaves, map_leaves
+from stretto.graph.sizes import Expr
 
 aten = torch.ops.aten
 
@@ -43,11 +49,36 @@ FOLLOWERS = VIEWS | _packets(
 _WIDE_PARAMETERS = _packets("batch_norm group_norm instance_norm rms_norm")
 _CASTS = (aten.to.dtype, aten.to.device, aten._to_copy.default)
 _MOVES = (aten.to.dtype_layout, aten.type_as.default)
+_LAYERS = PRODUCTS | _WIDE_PARAMETERS | _packets("layer_norm")
+_ARITHMETIC = _packets("add sub rsub mul div")
+_POSITION_OPERANDS = {
+    "aten.grid_sampler": 1, "aten.grid_sampler_2d": 1, "aten.grid_sampler_3d": 1, "torchvision.roi_align": 1,
+    "torchvision.roi_pool": 1, "torchvision.nms": 0, "stretto.multiclass_nms": 0, "stretto.matrix_nms": 0,
+}  # fmt: skip
+_LEAST_STRIDE = 8
+"""Activations are written with smaller numbers than this, as in `relu6(x + 3) / 6`."""
+
+
+def _possible_positions(graph: AtenGraph) -> set[Var]:
+    """The tensors that no later layer takes as features, and those from which an op is told where to look."""
+    features: set[Var] = set()
+    places: set[Var] = set()
+    for node in reversed(graph.nodes):
+        packet = getattr(node.op, "overloadpacket", None)
+        results = [var for var in node.outputs if var.dtype.is_floating_point]
+        is_layer = packet in _LAYERS or bool(node.bodies)
+        if is_layer or not features.isdisjoint(results):
+            features.update(node.inputs)
+        if str(packet) in _POSITION_OPERANDS:
+            places.add(node.args[_POSITION_OPERANDS[str(packet)]])
+        elif not is_layer and not places.isdisjoint(results):
+            places.update(node.inputs)
+    return places | {var for node in graph.nodes for var in node.outputs if var not in features}
 
 
 class _Narrowing:
-    def __init__(self, dtype: torch.dtype, stays_wide: Callable[[Node], bool]) -> None:
-        self.dtype, self.stays_wide = dtype, stays_wide
+    def __init__(self, dtype: torch.dtype, stays_wide: Callable[[Node], bool], positions: set[Var]) -> None:
+        self.dtype, self.stays_wide, self.positions = dtype, stays_wide, positions
         self.narrow: dict[Var, Var] = {}
         """Float32 results that are now computed in the half type."""
         self.explicit: set[Var] = set()
@@ -74,6 +105,14 @@ class _Narrowing:
             return bool(((leaf.data.abs() <= limits.max) | ~leaf.data.isfinite()).all())
         return not isinstance(leaf, float) or not math.isfinite(leaf) or abs(leaf) <= limits.max
 
+    def is_grid_or_stride(self, leaf: Any) -> bool:
+        """Whether an operand is a table, a size or a large number, as opposed to a layer's own scale or bias."""
+        if not isinstance(leaf, Var):
+            return isinstance(leaf, Expr) or (isinstance(leaf, int | float) and abs(leaf) >= _LEAST_STRIDE)
+        if leaf.data is None:
+            return leaf in self.from_weights or leaf.dtype in (torch.int32, torch.int64)
+        return leaf.data.squeeze().ndim > 1 or bool((leaf.data.float().abs() >= _LEAST_STRIDE).any())
+
     def narrows(self, node: Node, floats: list[Var]) -> bool:
         packet = getattr(node.op, "overloadpacket", None)
         if (
@@ -96,6 +135,8 @@ class _Narrowing:
             return False
         if packet in (aten.add, aten.clamp, aten.clamp_min) and any(_is_tiny(arg, self.dtype) for arg in node.args):
             return False  # An epsilon that guards a division must not become zero.
+        if packet in _ARITHMETIC and node.results[0] in self.positions and any(map(self.is_grid_or_stride, node.args)):
+            return False
         return all(map(self.fits, leaves(node.args)))
 
     def rewrite(self, node: Node) -> None:
@@ -133,7 +174,7 @@ def _is_tiny(number: Any, dtype: torch.dtype) -> bool:
 
 
 def lower_precision(graph: AtenGraph, dtype: torch.dtype, stays_wide: Callable[[Node], bool]) -> AtenGraph:
-    narrowing = _Narrowing(dtype, stays_wide)
+    narrowing = _Narrowing(dtype, stays_wide, _possible_positions(graph))
     for node in graph.nodes:
         narrowing.rewrite(node)
 
