@@ -72,7 +72,7 @@ def decoders():
         "distances": lambda t: torch.cat([grid - t[..., :2], grid + t[..., 2:]], -1) * strides,
         "cells": lambda t: (t[..., :2] * 2 - 0.5 + cells) * 8,
         "priors": lambda t: (priors + t[..., :2] * 0.125) * 640,
-        "shares": lambda t: t * 637 + 3,
+        "shares": lambda t: t.sigmoid() * 637 + 3,
         "sampling": looked_up,
     }
 
@@ -94,7 +94,11 @@ def test_the_tables_and_scales_of_ordinary_layers_do_not_widen_them():
     def model(x):
         tokens = F.linear(x, w) * 16 + table
         maps = F.conv2d(block(tokens).unflatten(2, (4, 4)), kernel)
-        return tokens, maps + maps * F.relu6(maps + 3) / 6 * gain, F.layer_norm(F.linear(x, w.T) + table, (16,))
+        return (
+            tokens,
+            maps * maps.sigmoid() + F.relu6(maps + 3) / 6 * gain,
+            F.layer_norm(F.linear(x, w.T) + table, (16,)),
+        )
 
     graph = capture(prepare(Fn(model), (sample(2, 6, 16),), None, None, None)).paths[0].graph
     narrowed = optimize(graph, torch.float16, lambda node: False)

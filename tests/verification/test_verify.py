@@ -11,7 +11,7 @@ from stretto import StrettoError
 from stretto.compiled import runner_of
 from stretto.targets.tensorrt.converters.registry import CONVERTERS
 from stretto.verification.compare import error
-from tests.harness import Fn
+from tests.harness import GPU, Fn
 
 aten = torch.ops.aten
 
@@ -78,7 +78,8 @@ def test_a_wrong_converter_is_named_with_its_line(pair, monkeypatch):
     assert result.culprit.op == "aten.tanh.default"
     assert result.culprit.source.startswith("tests/verification/test_verify.py:")
     assert result.culprit.source.endswith("torch.tanh(hidden)")
-    assert "aten.tanh.default" in repr(result)
+    assert "aten.tanh.default" in repr(result) and not result.culprit.in_fp32
+    assert "in_pytorch=['first', 'aten.tanh']" in result.note
 
 
 def test_a_fault_at_one_size_only():
@@ -193,3 +194,84 @@ def test_the_measure_of_error():
     assert of([math.nan], [1.0]) == of([-math.inf], [math.inf]) == of([2**60], [2**60 + 1]) == math.inf
     assert of([2e-9], [1e-9]) == pytest.approx(0.5), "small tensors are not excused"
     assert of([-1e9, 2.0], [-1e9, 1.0]) == pytest.approx(0.5), "a mask hides nothing"
+
+
+class Steep(nn.Module):
+    """Like a text detector, it ends in a sigmoid of large numbers, which magnifies any rounding before it."""
+
+    def __init__(self, shift=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head, self.shift = nn.Linear(32, 64), nn.Linear(64, 64), shift
+        self.head.weight.data *= 1 if shift else 1000
+        self.eval()
+
+    def forward(self, x):
+        return (self.head(self.body(x).tanh()) + self.shift).sigmoid()
+
+
+@pytest.fixture(scope="module")
+def steep():
+    return stretto.compile(Steep(), shapes=["256,32"], precision="fp16")
+
+
+def test_an_error_that_rounding_alone_gives_is_accepted(steep):
+    result = stretto.verify(steep, Steep())
+    (call,) = result.calls
+    assert call.error > result.tolerance and call.error / 4 < call.rounding < call.error * 4
+    assert "where rounding alone gives" in repr(result)
+
+
+def test_that_allowance_hides_no_small_fault(steep):
+    other = Steep()
+    other.body.weight.data *= 1.01
+    culprit = mismatch(steep, other).culprit
+    assert "its weights or its code have changed" in culprit.problem and not culprit.in_fp32
+
+
+def test_tiny_probabilities_are_right():
+    model = Steep(shift=-20.0)
+    assert stretto.verify(stretto.compile(model, shapes=["8,32"], precision="fp16"), model).calls[0].error < 0.05
+
+
+def test_near_ties_may_fall_either_way_but_wrong_labels_may_not():
+    weight, x = torch.randn(64, 16) / 100 + 1, torch.randn(2000, 16)
+    fast = stretto.compile(Fn(lambda x: (x @ weight.T).argmax(1)), (x,), precision="fp16")
+    (call,) = stretto.verify(fast, lambda x: (x @ weight.T).argmax(1), [x]).calls
+    assert 0 < call.error < 0.2
+    assert "differs in" in mismatch(fast, lambda x: (x @ weight.T).argmin(1), [x]).calls[0].problem
+
+
+class Cancelling(nn.Module):
+    """Only `offset` is sensitive: the model takes away the large bias that it adds."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.offset, self.last = (nn.Linear(16, 16) for _ in range(3))
+        self.offset.bias.data += 4000
+        self.eval()
+
+    def forward(self, x):
+        return self.last(torch.sin(self.offset(self.first(x))))
+
+
+def test_a_precision_that_ruins_the_result_fails_and_the_sensitive_layer_is_found():
+    model = Cancelling()
+    culprit = mismatch(stretto.compile(model, shapes=["32,16"], precision="fp16"), model).culprit
+    if not GPU:  # There, float32 products round their operands too.
+        assert (culprit.module, culprit.in_fp32) == ("offset", ("offset",))
+        assert stretto.verify(stretto.compile(model, shapes=["32,16"], precision="fp16", in_fp32="offset"), model)
+
+
+def test_underflow_is_not_put_down_to_rounding():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)).eval()
+    model[0].weight.data *= 3e-7
+    model[1].weight.data *= 1e4
+    culprit = mismatch(stretto.compile(model, shapes=["4,8"], precision="fp16"), model).culprit
+    assert "underflows float16" in culprit.problem and culprit.in_fp32 == ("0", "1")
+
+
+def test_advice_that_would_not_help_is_not_given(steep):
+    model = Steep()
+    result = mismatch(steep, lambda x: model(x) * (1 if torch.compiler.is_exporting() else 2))
+    assert result.culprit is None and "agrees" not in repr(result) and "tracing does not see" in result.note

@@ -40,6 +40,22 @@ def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(((actual - expected).abs() / (expected.abs() + (usual or 1.0)))[~same].max())
 
 
+def overall_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """`rms(actual - expected) / rms(expected)`, or for integers the share that differ."""
+    actual, expected = actual.to(expected.device), expected.detach()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    if same.all():
+        return 0.0
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return float((~same).double().mean())
+    if not (same | (actual.isfinite() & expected.isfinite())).all():
+        return math.inf
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    actual, expected = actual.to(wide), expected.to(wide)
+    size = expected[expected.isfinite() & ~(same & (expected.abs() >= MASK_VALUE))].norm()
+    return float((actual - expected)[~same].norm() / size)
+
+
 def difference(name: str, actual: Any, expected: Any, tolerance: float) -> tuple[float, str]:
     """The error in one leaf and, if that is too much, what is wrong."""
     if isinstance(actual, float) and isinstance(expected, float):

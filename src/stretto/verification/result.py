@@ -14,6 +14,12 @@ class Comparison:
     error: float
     problem: str
     """What differs. Empty if the call agrees."""
+    rounding: float | None = None
+    """If the error passes the tolerance, the error of the source itself when its products are rounded."""
+
+    def __str__(self) -> str:
+        beside = f", where rounding alone gives {self.rounding:.1e}" if self.rounding else ""
+        return f"{self.label} ({self.inputs}): {self.problem or f'error {self.error:.1e}'}{beside}"
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class Culprit:
     module: str
     problem: str
     in_fp32: tuple[str, ...] = ()
-    """If narrowing is the cause, the value of `in_fp32` that avoids it."""
+    """If narrowing is the cause, a value of `in_fp32` with which the model was seen to agree."""
 
     def __str__(self) -> str:
         lines = [f"First op to diverge: {self.op}" + (f" in '{self.module}'" if self.module else "")]
@@ -52,7 +58,7 @@ class Verification:
     def __repr__(self) -> str:
         verdict = "agrees with" if self.ok else "differs from"
         lines = [f"The compiled model {verdict} its source (on {self.ran_on}, tolerance {self.tolerance:g})."]
-        lines += [f"  {c.label} ({c.inputs}): {c.problem or f'error {c.error:.1e}'}" for c in self.calls]
+        lines += [f"  {call}" for call in self.calls]
         return "\n".join(filter(None, [*lines, str(self.culprit or ""), self.note]))
 
 

@@ -8,7 +8,8 @@ float32 in the model, is float32 until the next product. Converters keep norms, 
 reductions float32 inside whatever type they are given.
 
 Coordinates are the exception. A network predicts a small offset, which arithmetic with a grid or a
-stride turns into a position, and float16 holds a position past 512 only to half a pixel.
+stride turns into a position, and float16 holds a position past 512 only to half a pixel. A last
+sigmoid is kept wide too, as it may give a share of the picture's width, or a tiny probability.
 
     (conv(x) + grid) * stride    ->    (conv(x.half()).float() + grid) * stride
 """
@@ -63,12 +64,17 @@ def _possible_positions(graph: AtenGraph) -> set[Var]:
     """The tensors that no later layer takes as features, and those from which an op is told where to look."""
     features: set[Var] = set()
     places: set[Var] = set()
+    gates: set[Var] = set()
     for node in reversed(graph.nodes):
         packet = getattr(node.op, "overloadpacket", None)
         results = [var for var in node.outputs if var.dtype.is_floating_point]
         is_layer = packet in _LAYERS or bool(node.bodies)
         if is_layer or not features.isdisjoint(results):
             features.update(node.inputs)
+        if packet is aten.mul and sum(var.data is None for var in node.inputs) == 2:
+            gates.update(node.inputs)
+        if packet is aten.sigmoid and node.results[0] in gates:
+            features.update(results)
         if str(packet) in _POSITION_OPERANDS:
             places.add(node.args[_POSITION_OPERANDS[str(packet)]])
         elif not is_layer and not places.isdisjoint(results):
@@ -113,6 +119,12 @@ class _Narrowing:
             return leaf in self.from_weights or leaf.dtype in (torch.int32, torch.int64)
         return leaf.data.squeeze().ndim > 1 or bool((leaf.data.float().abs() >= _LEAST_STRIDE).any())
 
+    def gives_positions(self, node: Node) -> bool:
+        packet = node.op.overloadpacket
+        if self.positions.isdisjoint(node.outputs):
+            return False
+        return packet is aten.sigmoid or (packet in _ARITHMETIC and any(map(self.is_grid_or_stride, node.args)))
+
     def narrows(self, node: Node, floats: list[Var]) -> bool:
         packet = getattr(node.op, "overloadpacket", None)
         if (
@@ -135,7 +147,7 @@ class _Narrowing:
             return False
         if packet in (aten.add, aten.clamp, aten.clamp_min) and any(_is_tiny(arg, self.dtype) for arg in node.args):
             return False  # An epsilon that guards a division must not become zero.
-        if packet in _ARITHMETIC and node.results[0] in self.positions and any(map(self.is_grid_or_stride, node.args)):
+        if self.gives_positions(node):
             return False
         return all(map(self.fits, leaves(node.args)))
 
