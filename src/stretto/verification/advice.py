@@ -105,7 +105,7 @@ def _other_cure(
         return "It agrees when compiled without `precision`."
     if found:
         return "None of the options that were tried on that op makes it agree."
-    if all(call.error <= ROOM * (call.rounding or 0) for call in result.calls if call.problem):
+    if all(call.rounding for call in result.calls if call.problem):
         return "No op is at fault: rounding alone moves the source as far."
     return (
         "Taken one by one, the ops agree with a trace of the source. So either the source does something that "

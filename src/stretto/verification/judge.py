@@ -109,11 +109,13 @@ class Judge:
         return max(found, key=lambda comparison: (bool(comparison.problem), comparison.error))
 
     def _beside(self, comparison: Comparison, drift: Drift, rounding: Drift) -> Comparison:
-        accepted = self.allows_rounding and rounding.explains(drift) and drift.overall <= USELESS
-        if accepted and math.isinf(drift.worst):  # Some integers differ.
-            return replace(comparison, error=drift.overall, problem="", rounding=rounding.overall)
-        figure = rounding.worst if math.isfinite(drift.worst) else None
-        return replace(comparison, problem="" if accepted else comparison.problem, rounding=figure)
+        if not rounding.explains(drift):
+            return comparison
+        counted = math.isinf(drift.worst)  # Some integers differ, and the figures are their shares.
+        comparison = replace(comparison, rounding=rounding.overall if counted else rounding.worst)
+        if not self.allows_rounding or drift.overall > USELESS:
+            return comparison
+        return replace(comparison, error=drift.overall if counted else drift.worst, problem="")
 
 
 def _comparable(actual: Any, expected: Any) -> bool:

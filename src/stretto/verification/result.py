@@ -15,7 +15,7 @@ class Comparison:
     problem: str
     """What differs. Empty if the call agrees."""
     rounding: float | None = None
-    """If the error passes the tolerance, the error of the source itself when its products are rounded."""
+    """The source's own error when its products are rounded, if that explains an error past the tolerance."""
 
     def __str__(self) -> str:
         beside = f", where rounding alone gives {self.rounding:.1e}" if self.rounding else ""
