@@ -1,6 +1,7 @@
 """Stretto compiles PyTorch and PaddlePaddle models to TensorRT engines."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from stretto.errors import StrettoError, StrettoWarning
@@ -22,6 +23,9 @@ _HOMES = {
     "load": "stretto.compiled",
     "verify": "stretto.verification",
 }
+
+if "torch" in sys.modules:  # So that `torch.load` takes results that were saved.
+    importlib.import_module("stretto.program.outputs")
 
 
 def __getattr__(name: str) -> Any:

@@ -93,11 +93,14 @@ def compile(  # noqa: A001
     Raises:
         StrettoError: With the cause and what to do about it.
     """
+    in_pytorch, in_fp32 = paddle.by_weights(in_pytorch, model), paddle.by_weights(in_fp32, model)
     options = Options(precision, fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
     _check_early(options, calibration is not None, tune)
     check_buckets(buckets, specialize)
     store = open_cache(cache)
     source = (paddle.prepare if paddle.is_paddle(model) else prepare)(model, args, kwargs, dynamic_shapes, shapes)
+    if isinstance(module := source.module, paddle.PaddleModule):
+        options = replace(options, in_pytorch=module.layers(options.in_pytorch), in_fp32=module.layers(options.in_fp32))
     if tune and source.example is None:
         raise StrettoError(
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."

@@ -1,6 +1,7 @@
 """The compiled model that users hold, and `stretto.load`."""
 
 import io
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from stretto.archive.format import File, Saved
 from stretto.archive.ops import ANY_OP
 from stretto.archive.rebuild import gpu_model, start
 from stretto.errors import StrettoError, summarize
+from stretto.program.paddle_tensors import call_in_kind
 from stretto.program.report import Report
 from stretto.program.steps import Program
 from stretto.runtime.runner import Runner
@@ -45,7 +47,14 @@ class CompiledModule(torch.nn.Module):
         self.register_load_state_dict_pre_hook(_refuse_weights)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if "paddle" in sys.modules:
+            return call_in_kind(self._runner, args, kwargs)
         return self._runner(*args, **kwargs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """What the model's file calls its outputs, in order. A PyTorch model has no such names."""
+        return self._runner.program.signature.outputs
 
     @property
     def report(self) -> Report:

@@ -380,6 +380,13 @@ def suppression(corners, scores):
     yield ops.multiclass_nms3(boxes, scores, None, 0.0, 15, 12, 0.2, True, 1.0, -1)
     yield ops.multiclass_nms3(boxes * 3, scores, None, -0.5, -1, -1, 0.7, False, 0.9, 0)
     yield ops.multiclass_nms3(boxes, scores, None, 100.0, 10, 10, 0.3, True, 1.0, 0)
+    centre, side = corners[:, :, :2] * 50 + 300, corners[:, :, 2:] * 40
+    across = side.flip(2) * const([0.6, -0.6])
+    turned = [centre + side + across, centre + side - across, centre - side - across, centre - side + across]
+    dented = [turned[0], centre + side / 4, *turned[1:3], centre - side / 2, turned[3], centre + across / 3, centre + across]
+    upright = paddle.index_select(boxes.floor(), const([0, 1, 2, 1, 2, 3, 0, 3], "int64"), 2)
+    for polygons in (paddle.concat(turned, 2), paddle.concat(dented, 2), upright):
+        yield ops.multiclass_nms3(polygons, scores, None, 0.0, -1, -1, 0.13, False, 1.0, -1)
     own = paddle.stack([boxes, boxes + 1, boxes * 2], 2).reshape([-1, 3, 4])
     counts = paddle.full([size(boxes, 0)], 40, "int32")
     for most in (9, -1):

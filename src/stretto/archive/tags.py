@@ -19,7 +19,7 @@ _TAGS: dict[str, tuple[type | int, str]] = {
     # The program.
     "Program": (steps.Program, "signature variants refusals state tensorrt report listed buckets"),
     "Variant": (steps.Variant, "condition constants state steps checks writes outputs tree"),
-    "Signature": (signature.Signature, "positional defaults arguments inputs ordered distinct"),
+    "Signature": (signature.Signature, "positional defaults arguments inputs ordered distinct outputs"),
     "Input": (signature.Input, "name dtype shape value"),
     "Tree": (tree.Tree, "kind cls keys children context"),
     "Symbol": (sizes.Symbol, "name low high tuned"),

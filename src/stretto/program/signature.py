@@ -57,6 +57,8 @@ class Signature:
     """For each dict whose order the model depends on, `KEYWORDS` included: its keys, and the model's line."""
     distinct: tuple[tuple[tuple[int, ...], str], ...] = ()
     """Leaves that the model treats differently if they are one tensor, and its line."""
+    outputs: tuple[str, ...] = ()
+    """The names that the model's file gives its results, if it came from such a file."""
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call, in the order of `inputs`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from stretto.compat import pytree
 from stretto.program.objects import build_object
+from stretto.program.outputs import Outputs
 
 
 class Record(dict[Any, Any]):
@@ -54,6 +55,9 @@ pytree.register_pytree_node(
     Record, lambda record: (list(record.values()), list(record)), lambda v, keys: Record(zip(keys, v, strict=True))
 )
 pytree.register_pytree_node(Row, lambda row: (list(row), row._fields), Row.of)
+pytree.register_pytree_node(
+    Outputs, lambda outputs: (list(outputs), list(outputs.keys())), Outputs.of, serialized_type_name="stretto.Outputs"
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import torch
 from stretto.compat import pytree
 from stretto.errors import StrettoError
 from stretto.program.objects import build_object, open_object
+from stretto.program.outputs import Outputs
 from stretto.program.stand_in import Row, StandIn, find_class, with_classes
 
 Kind = Literal["leaf", "sequence", "named", "mapping", "fields", "registered", "object", "effects"]
@@ -18,7 +19,7 @@ Kind = Literal["leaf", "sequence", "named", "mapping", "fields", "registered", "
 def _open(value: Any) -> tuple[Kind, tuple[Any, ...], list[Any], Any]:
     """A container's kind, keys, children and context."""
     cls = type(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and cls is not Outputs:
         kind: Kind = "named" if hasattr(cls, "_fields") and cls is not Row else "sequence"
         return kind, tuple(range(len(value))), list(value), None
     if dataclasses.is_dataclass(cls):

@@ -10,6 +10,7 @@ import torch
 from stretto.compiled import CompiledModule, recipe_of, runner_of
 from stretto.compiler.options import Options
 from stretto.errors import StrettoError
+from stretto.program.paddle_tensors import from_paddle_tensors
 from stretto.runtime.calls import read_calls
 from stretto.verification import samples
 from stretto.verification.advice import explained
@@ -70,5 +71,5 @@ def _calls(fast: CompiledModule, calls: Any) -> Iterator[tuple[str, list[Any]]]:
         for label, point in samples.points(runner_of(fast).program).items():
             yield label, samples.sample(signature, point)
         return
-    for index, leaves in enumerate(read_calls(signature, calls)):
+    for index, leaves in enumerate(read_calls(signature, from_paddle_tensors(calls))):
         yield f"call {index}", leaves

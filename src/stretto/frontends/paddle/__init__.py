@@ -8,10 +8,11 @@ import torch
 
 from stretto.errors import StrettoError
 from stretto.frontends.paddle import files
+from stretto.frontends.paddle.layers import by_weights
 from stretto.frontends.paddle.module import PaddleModule
 from stretto.frontends.paddle.source import load, prepare
 
-__all__ = ["from_paddle", "is_paddle", "prepare"]
+__all__ = ["PaddleModule", "by_weights", "from_paddle", "is_paddle", "prepare"]
 
 
 def is_paddle(model: Any) -> bool:
@@ -29,7 +30,7 @@ def from_paddle(path: str | os.PathLike[str]) -> torch.nn.Module:
     """Load a Paddle inference model as a PyTorch module.
 
     The module takes the model's inputs by position or name, and returns its output, or a tuple if it
-    has several.
+    has several, which can be indexed by their names too.
 
     Args:
         path: The model's folder, its `.json` or `.pdmodel` file, or the prefix given to `paddle.jit.save`.

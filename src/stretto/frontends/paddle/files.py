@@ -19,10 +19,13 @@ WEIGHTS = ".pdiparams"
 
 # In a process of its own, since it switches Paddle's global modes, and GPU builds of Paddle clash with PyTorch.
 _UPGRADE = """
-import sys, paddle
+import contextlib, sys, paddle
 paddle.enable_static()
 with paddle.pir_utils.OldIrGuard(), open(sys.argv[1], "rb") as file:
     legacy = paddle.static.deserialize_program(file.read())
+    for op in (op.desc for block in legacy.blocks for op in block.ops):
+        with contextlib.suppress(Exception):
+            op.check_attrs()  # Gives the attributes that Paddle has added since their defaults.
     program = paddle.pir.translate_to_pir(legacy.desc)
 paddle.save(program, sys.argv[2])
 """
@@ -39,6 +42,13 @@ def programs_at(prefix: Path) -> list[Path]:
 
 def weights_of(program: Path) -> Path:
     return next(iter(_files_at(program.with_suffix(""), WEIGHTS)), program.with_suffix(WEIGHTS))
+
+
+def config_of(program: Path) -> Path | None:
+    """PaddleX and PaddleOCR publish `inference.yml` with a model, and PaddleDetection `infer_cfg.yml`."""
+    stems = (program.stem, "inference", "infer_cfg")
+    found = (path for stem in stems for path in _files_at(program.parent / stem, ".yml", ".yaml"))
+    return next(map(Path.absolute, found), None)
 
 
 def find_program(path: Path) -> Path:

@@ -7,18 +7,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 
 from stretto.errors import StrettoError
 from stretto.frontends.paddle import files
+from stretto.frontends.paddle.legacy import modernized
 from stretto.frontends.paddle.module import PaddleModule
 from stretto.frontends.paddle.program import read_program
+from stretto.frontends.paddle.ranges import published_shapes
 from stretto.frontends.paddle.weights import read_weights
 from stretto.frontends.torch import source as from_torch
 from stretto.frontends.torch.source import Source
 from stretto.frontends.translation.blocks import Type
 from stretto.frontends.translation.source import source_of, type_of
+from stretto.program.paddle_tensors import from_paddle_tensors
 from stretto.program.signature import Input
 
 
@@ -30,24 +32,23 @@ def load(model: Any, inputs: Sequence[tuple[str, Type]] | None = None) -> Paddle
                 path = files.find_program(Path(model).expanduser())
             else:
                 path = files.save_layer(model, inputs, Path(scratch))
-            program = read_program(files.upgrade(path, Path(scratch)) if path.suffix.lower() == ".pdmodel" else path)
-            weights = read_weights(files.weights_of(path), program.weights)
+            is_legacy = path.suffix.lower() == ".pdmodel"
+            program = modernized(read_program(files.upgrade(path, Path(scratch)))) if is_legacy else read_program(path)
+            weights, config = read_weights(files.weights_of(path), program.weights), files.config_of(path)
     except OSError as error:
         raise StrettoError(f"The model cannot be read ({error}). Check its path and permissions.") from error
-    return PaddleModule(program, weights)
+    return PaddleModule(program, weights, config)
 
 
 def prepare(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, shapes: Any) -> Source:
-    args = tuple(map(_example, args if isinstance(args, tuple | list) else () if args is None else (args,)))
-    kwargs = {name: _example(value) for name, value in (kwargs or {}).items()}
+    args = tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,)
+    args, kwargs = from_paddle_tensors((args, dict(kwargs or {})))
     if not isinstance(model, str | os.PathLike | PaddleModule):
         model = load(model, _layer_inputs(model, args, kwargs, dynamic_shapes, shapes))
     module = model if isinstance(model, PaddleModule) else load(model)
-    return source_of(module, args, kwargs, dynamic_shapes, shapes)
-
-
-def _example(value: Any) -> Any:
-    return np.asarray(value.numpy()) if type(value).__module__.partition(".")[0] == "paddle" else value
+    if module.config and shapes is None and not args and not kwargs:
+        shapes = published_shapes(module, module.config)
+    return source_of(module, args, kwargs or {}, dynamic_shapes, shapes)
 
 
 def _type(spec: Input) -> Type:

@@ -16,6 +16,8 @@ from stretto.graph.aten import Origin
 
 MODEL = "model"
 """The attribute under which the traced wrapper holds the user's model."""
+LAYER = "stretto.layer"
+"""The annotation by which a model without submodules, such as one from a file, says which layer an op is in."""
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
@@ -36,7 +38,7 @@ def origin_of(node: fx.Node) -> Origin:
     frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
     source = "{}:{}: {}".format(short_path(frames[-1][0]), *frames[-1][1:]).rstrip(": ") if frames else ""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
-    return Origin(node.name, source, path.removeprefix(MODEL).lstrip("."))
+    return Origin(node.name, source, node.meta.get("custom", {}).get(LAYER) or path.removeprefix(MODEL).lstrip("."))
 
 
 def users_line(frame: FrameType | None) -> str:

@@ -11,6 +11,7 @@ from stretto.errors import StrettoError
 from stretto.frontends.translation.blocks import Type
 from stretto.frontends.translation.interpreter import OpError, Routine, Values
 from stretto.frontends.translation.values import Known, as_tensor, is_small, numbers
+from stretto.program.outputs import Outputs
 from stretto.runtime.arguments import from_numpy
 
 
@@ -19,6 +20,7 @@ class TranslatedModule(torch.nn.Module):
 
     other_inputs = "export the model for other inputs"
     """The way to a file that takes what this one refuses."""
+    output_names: tuple[str, ...] = ()
 
     def __init__(
         self, inputs: dict[str, Type], routine: Routine, constants: Values, weights: dict[int, tuple[str, torch.Tensor]]
@@ -60,7 +62,7 @@ class TranslatedModule(torch.nn.Module):
             raise
         if not torch.compiler.is_exporting():  # An output is no view of an input or a weight.
             outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return outputs[0] if len(outputs) == 1 else Outputs.of(outputs, self.output_names)
 
     def check_input(self, name: str, declared: Type, dtype: torch.dtype, shape: Sequence[int]) -> None:
         if (

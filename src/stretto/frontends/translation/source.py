@@ -28,7 +28,7 @@ def source_of(
     for spec, (name, declared) in zip(source.signature.inputs, module.inputs.items(), strict=True):
         given = type_of(spec)
         module.check_input(name, declared, given.dtype, given.shape)
-    return replace(source, signature=replace(source.signature, positional=tuple(names)))
+    return replace(source, signature=replace(source.signature, positional=tuple(names), outputs=module.output_names))
 
 
 def type_of(spec: Input) -> Type:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _PAIRS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
+_POLYGONS_AT_ONCE = 1 << 15
 
 
 @torch.library.custom_op("stretto::multiclass_nms", mutates_args=())
@@ -29,6 +30,7 @@ def multiclass_nms(
 
     Takes boxes [images, boxes, 4] and scores [images, classes, boxes]. Or else each class has its own
     boxes, [boxes, classes, 4] with scores [boxes, classes], and `counts` says how many each image has.
+    In place of 4 coordinates, a box may have those of 4 or more corners, as a rotated one does.
     """
     shared = scores.ndim == 3
     if shared:
@@ -36,10 +38,10 @@ def multiclass_nms(
     else:
         parts = [len(scores)] if counts is None else counts.tolist()
         images = [(b.transpose(0, 1), s.T) for b, s in zip(boxes.split(parts), scores.split(parts), strict=True)]
-    rows, sources, start = [scores.new_empty(0, 6)], [scores.new_empty(0, dtype=torch.int64)], 0
+    rows, sources, start = [scores.new_empty(0, 2 + boxes.shape[-1])], [scores.new_empty(0, dtype=torch.int64)], 0
     for corners, score in images:
         order, eligible = _candidates(score, score_threshold, top_k, background)
-        ranked = corners.gather(1, order.unsqueeze(2).expand(-1, -1, 4))
+        ranked = corners.gather(1, order.unsqueeze(2).expand(-1, -1, corners.shape[2]))
         label, rank = _survivors(ranked, eligible, overlap, normalized, eta).nonzero().unbind(1)
         box = order[label, rank]
         if 0 <= keep_top_k < len(box):
@@ -89,7 +91,7 @@ def _shapes(boxes: Tensor, scores: Tensor, counts: Any, *limits: Any) -> tuple[T
     kept = torch.library.get_ctx().new_dynamic_size()
     images = scores.shape[0] if scores.ndim == 3 else 1 if counts is None else counts.shape[0]
     return (
-        scores.new_empty(kept, 6),
+        scores.new_empty(kept, 2 + boxes.shape[-1]),
         scores.new_empty(kept, 1, dtype=torch.int32),
         scores.new_empty(images, dtype=torch.int32),
     )
@@ -144,6 +146,8 @@ def _survivors(boxes: Tensor, eligible: Tensor, overlap: float, normalized: bool
 
 def _overlaps(boxes: Tensor, normalized: bool) -> Tensor:
     """Intersection over union for every pair. Boxes in pixels include their last row and column."""
+    if boxes.shape[2] > 4:
+        return _polygon_overlaps(boxes.unflatten(2, (-1, 2)))
     edge = 0 if normalized else 1
     left, top, right, bottom = boxes.unbind(2)
     area = ((right - left + edge) * (bottom - top + edge)).masked_fill((right < left) | (bottom < top), 0)
@@ -155,3 +159,38 @@ def _overlaps(boxes: Tensor, normalized: bool) -> Tensor:
     apart |= top[:, None] > bottom[..., None]
     common = width.add_(edge).mul_(height.add_(edge))
     return common.div_(area[:, None] + area[..., None] - common).masked_fill_(apart | apart.mT, 0)
+
+
+def _polygon_overlaps(corners: Tensor) -> Tensor:
+    """The same above the diagonal, for polygons [classes, boxes, corners, 2] whose edges do not cross."""
+    low, high = corners.amin(2), corners.amax(2)
+    near = (low[:, :, None] < high[:, None]).all(3)
+    ratios = corners.new_zeros(near.shape)
+    for pairs in (near & near.mT).triu_(1).nonzero().split(_POLYGONS_AT_ONCE):
+        label, first, second = pairs.unbind(1)
+        a, b = corners[label, first].double(), corners[label, second].double()
+        areas, common = (_area(a), _area(b)), _common_area(a, b)
+        ratio = (common / (areas[0] + areas[1] - common)).masked_fill((areas[0] == 0) | (areas[1] == 0), 0)
+        ratios[label, first, second] = ratio.to(ratios.dtype)
+    return ratios
+
+
+def _area(corners: Tensor) -> Tensor:
+    x, y = corners.unbind(2)
+    return (x * (y.roll(1, 1) - y.roll(-1, 1))).sum(1).abs() / 2
+
+
+def _common_area(a: Tensor, b: Tensor) -> Tensor:
+    """Half the sum, over each pair of an edge of `a` and one of `b`, of the area that lies between the two.
+
+    That area counts as negative where the edges run opposite ways. So no polygon is clipped, and none need be convex.
+    """
+    (ax, ay), (bx, by) = a[:, :, None].unbind(3), b[:, None].unbind(3)
+    a_run, a_rise, b_run, b_rise = ax.roll(-1, 1) - ax, ay.roll(-1, 1) - ay, bx.roll(-1, 2) - bx, by.roll(-1, 2) - by
+    left = torch.maximum(ax + a_run.clamp(max=0), bx + b_run.clamp(max=0))
+    right = torch.minimum(ax + a_run.clamp(min=0), bx + b_run.clamp(min=0))
+    start, end = (ay + (x - ax) / a_run * a_rise - by - (x - bx) / b_run * b_rise for x in (left, right))
+    reach = start.abs() + end.abs()
+    gap = torch.where(start * end < 0, (start**2 + end**2) / reach, reach) / 2
+    between = torch.where(left < right, gap * (right - left) * (a_run * b_run).sign(), 0)
+    return between.sum((1, 2)).abs() / 2

@@ -138,6 +138,11 @@ def unpack(x: list[Value]) -> tuple[Value, ...]:
     return tuple(x)
 
 
+@translates("builtin.slice")
+def element(x: list[Value], *, index: int) -> Value:
+    return x[index]
+
+
 @translates("create_array")
 def create_array() -> list[Value]:
     return []
