@@ -180,7 +180,8 @@ class Result:
     """Fallbacks, and buckets that were left out."""
 
     def __str__(self):
-        figures = f"{self.seconds:3.0f} s  error {self.error:.1e} (autocast {self.autocast_error:.1e})  engines {self.engines}"
+        errors = f"error {self.error:.1e} (autocast {self.autocast_error:.1e})"
+        figures = f"{self.seconds:3.0f} s  {errors}  engines {self.engines}"
         return f"{self.verdict:8}{self.name:48}{figures}  {'; '.join(filter(None, [self.message, *self.notes]))}"
 
 

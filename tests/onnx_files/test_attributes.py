@@ -35,14 +35,19 @@ def convolution(draw):
 
 def resize(draw):
     mode = draw.choice(["nearest", "linear", "cubic"])
-    ways = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "half_pixel_symmetric"]
+    ways = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
+    ways += ["half_pixel_symmetric"] * (mode != "nearest")  # That pair has a test of its own.
     options = {"mode": mode, "coordinate_transformation_mode": draw.choice(ways)}
     if mode == "nearest":
         options["nearest_mode"] = draw.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
     if draw.random() < 0.5 and mode != "nearest":  # The runtime breaks a nearest's ties by its own rounding.
         return "Resize", 19, [None, None, np.array([1, 2, *some(draw, 1, 20)])], options
     scales = np.float32([1, 1, *draw.choices([0.25, 0.5, 1, 2, 4] + [0.6, 1.5] * (mode != "nearest"), k=2)])
-    return ("Resize", 19, [None, scales], options) if draw.random() < 0.8 or mode == "cubic" else ("Resize", 10, [scales], {"mode": mode})
+    return (
+        ("Resize", 19, [None, scales], options)
+        if draw.random() < 0.8 or mode == "cubic"
+        else ("Resize", 10, [scales], {"mode": mode})
+    )
 
 
 def slicing(draw):
@@ -68,7 +73,11 @@ def test_random_attributes(family):
     draw = random.Random(0)
     for _ in range(100):
         source, x = build(*family(draw)), floats(1, 2, *some(draw, 8, 12))
-        try:
-            assert_as_in_runtime(load(source), source, {"x": x}, 1e-4)
-        except AssertionError as error:
-            print("BAD", x.shape, " ".join(onnx.printer.to_text(source).split())[-330:], str(error)[:60].replace("\n"," "))
+        assert_as_in_runtime(load(source), source, {"x": x}, 1e-4)
+
+
+def test_a_nearest_that_lands_on_a_pixel_takes_that_pixel():
+    """By the definition, output i lies at exactly 2i + 1. ONNX Runtime rounds some of those to just below."""
+    options = {"mode": "nearest", "coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "floor"}
+    halved = load(build("Resize", 19, [None, np.float32([0.5])], options))
+    assert halved(np.arange(11, dtype=np.float32)).tolist() == [1, 3, 5, 7, 9]

@@ -141,7 +141,18 @@ def selections():
     }""")
 
 
-IN_ENGINES = [sizes_as_data, windows, resizing, branches, loop_over_a_size, scan, recurrent, functions, quantised, opset_9]
+IN_ENGINES = [
+    sizes_as_data,
+    windows,
+    resizing,
+    branches,
+    loop_over_a_size,
+    scan,
+    recurrent,
+    functions,
+    quantised,
+    opset_9,
+]
 CASES = [*IN_ENGINES, loop_until_the_data_says, selections]
 
 

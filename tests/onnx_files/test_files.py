@@ -142,7 +142,12 @@ def test_refusals(text, opset, message):
 
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [(None, "no file"), (b"", "names no opset"), (b"version https://git-lfs", "LFS"), (b"\x08\x07:\xff\x01", "cut short")],
+    [
+        (None, "no file"),
+        (b"", "names no opset"),
+        (b"version https://git-lfs", "LFS"),
+        (b"\x08\x07:\xff\x01", "cut short"),
+    ],
 )
 def test_files_that_are_no_model(tmp_path, contents, message):
     if contents is not None:

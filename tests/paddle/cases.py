@@ -383,7 +383,15 @@ def suppression(corners, scores):
     centre, side = corners[:, :, :2] * 50 + 300, corners[:, :, 2:] * 40
     across = side.flip(2) * const([0.6, -0.6])
     turned = [centre + side + across, centre + side - across, centre - side - across, centre - side + across]
-    dented = [turned[0], centre + side / 4, *turned[1:3], centre - side / 2, turned[3], centre + across / 3, centre + across]
+    dented = [
+        turned[0],
+        centre + side / 4,
+        *turned[1:3],
+        centre - side / 2,
+        turned[3],
+        centre + across / 3,
+        centre + across,
+    ]
     upright = paddle.index_select(boxes.floor(), const([0, 1, 2, 1, 2, 3, 0, 3], "int64"), 2)
     for polygons in (paddle.concat(turned, 2), paddle.concat(dented, 2), upright):
         yield ops.multiclass_nms3(polygons, scores, None, 0.0, -1, -1, 0.13, False, 1.0, -1)

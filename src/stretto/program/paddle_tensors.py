@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from stretto.compat import pytree
 from stretto.program.tree import Tree
@@ -18,7 +19,7 @@ def from_paddle_tensors(value: Any) -> Any:
     """A nested value with PyTorch's tensors for Paddle's. It is `value` itself if that holds none."""
     if "paddle" not in sys.modules or not any(map(_is_paddles, pytree.tree_leaves(value))):
         return value
-    return pytree.tree_map(lambda x: torch.from_dlpack(x.detach()) if _is_paddles(x) else x, value)
+    return pytree.tree_map(lambda x: from_dlpack(x.detach()) if _is_paddles(x) else x, value)
 
 
 def call_in_kind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -40,7 +40,7 @@ def explained(result: Verification, fast: CompiledModule, judge: Judge, failing:
         return replace(result, note=f"No op can be named, as the source cannot be run op by op ({summarize(error)}).")
     seen = _inner_results(fast, judge, experiment, counts)
     found = first_divergence(experiment.graph, experiment.exact, seen, judge.tolerance, rounding)
-    culprit = found and _culprit(found.node, describe(found, experiment.exact))
+    culprit = _culprit(found.node, describe(found, experiment.exact)) if found else None
     cures = partial(_cures, fast, judge, failing)
     if cures(judge.options):
         if culprit:

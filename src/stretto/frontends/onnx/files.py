@@ -20,7 +20,7 @@ def open_model(path: Path) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise StrettoError(f"'{path}' is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError as error:
         raise StrettoError(
             f"'{path}' is not an ONNX model, or is cut short ({summarize(error)}). Copy or export it again."

@@ -44,7 +44,7 @@ class Loop:
     def _unrolled(self, limit: Value | None, go: Value, state: list[Any]) -> list[Any] | None:
         # A sequence grows with each turn, so its loop is unrolled even if that takes an engine for each count.
         tracing, grows = torch.compiler.is_exporting(), any(isinstance(x, list) for x in state)
-        settled = (lambda x: not isinstance(x, Tensor)) if grows else is_constant
+        settled: Callable[[Any], bool] = (lambda x: not isinstance(x, Tensor)) if grows else is_constant
         if tracing and not settled(limit):
             return None
         most = None if limit is None else numbers(limit)[0]

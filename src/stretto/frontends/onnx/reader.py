@@ -74,7 +74,9 @@ class Reader:
         scope = Scope({**outer.opsets, **opsets_of(function)}, outer.values.new_child(own), given, outer.caller)
         ops = [op for inner in function.node for op in self._node(inner, scope)]
         wanted = zip(function.output, node.output, strict=False)
-        return Block((), tuple(fused(ops)), tuple(self._value(name, scope) if asked else ABSENT for name, asked in wanted))
+        return Block(
+            (), tuple(fused(ops)), tuple(self._value(name, scope) if asked else ABSENT for name, asked in wanted)
+        )
 
     def _value(self, name: str, scope: Scope) -> int:
         if name not in scope.values:
@@ -91,7 +93,7 @@ class Reader:
             yield from body.ops
             results = body.results
         elif name == "Constant":
-            results = (self._constant(*node.attribute, node.output[0]),)
+            results = (self._constant(node.attribute[0], node.output[0]),)
         elif name == "Identity":
             results = operands
         else:

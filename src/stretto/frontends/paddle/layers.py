@@ -22,7 +22,11 @@ def _parts(name: str) -> list[str]:
 def with_scopes(block: Block, parameters: Mapping[int, str]) -> Block:
     def scoped(op: Op) -> Op:
         owners = [part for value in op.operands for part in _parts(parameters.get(value, ""))[:1]]
-        parts = [*_parts(str(op.attributes.get("struct_name", ""))), *owners[:1], op.name.rpartition(".")[2].rstrip("_")]
+        parts = [
+            *_parts(str(op.attributes.get("struct_name", ""))),
+            *owners[:1],
+            op.name.rpartition(".")[2].rstrip("_"),
+        ]
         blocks = tuple(with_scopes(inner, parameters) for inner in op.blocks)
         return replace(op, attributes=op.attributes | {SCOPE: ".".join(parts)}, blocks=blocks)
 
@@ -45,7 +49,7 @@ def by_weights(selection: Any, model: Any) -> Any:
         return selection
     sublayers, names = dict(model.named_sublayers()), []
     for item in selection if isinstance(selection, list | tuple | set | frozenset) else [selection]:
-        layer = sublayers.get(item.strip()) if isinstance(item, str) else item
+        layer: Any = sublayers.get(item.strip()) if isinstance(item, str) else item
         weights = layer.parameters() if hasattr(layer, "named_sublayers") else []
         names += [_parts(weight.name)[0] for weight in weights] or [item]
     return names

@@ -85,7 +85,9 @@ def _program(entries: list[Any]) -> Program:
     made = [*parameters, *body.arguments, *(value for op in body.walk() for value in op.results if value != ABSENT)]
     if len(set(made)) != len(made):
         raise ValueError("a value is made twice")
-    return Program(inputs, dict(sorted(weights.items())), parameters, body, tuple(str(op.attributes["name"]) for op in fetches))
+    return Program(
+        inputs, dict(sorted(weights.items())), parameters, body, tuple(str(op.attributes["name"]) for op in fetches)
+    )
 
 
 def _exactly(kind: type, value: Any) -> Any:

@@ -75,7 +75,7 @@ def _ranges(inputs: Mapping[str, Type], listed: Mapping[str, Any], config: Path)
     """Where the configuration and the program differ, the program's fixed sizes and its name for a lone input hold."""
     if len(inputs) == len(listed) == 1:
         listed = dict(zip(inputs, listed.values(), strict=True))
-    ranges = {}
+    ranges: dict[Dimension, Range] = {}
     for name, declared in inputs.items():
         if name in listed and -1 in declared.shape:
             spans = _spans(listed[name], len(declared.shape))
@@ -144,7 +144,9 @@ class _Prober:
         """The least divisor of `step` by which these sizes can move together."""
         for prime, power in sorted(sympy.factorint(step).items(), reverse=True):
             for _ in range(power):
-                moved = [n for n in (span.best + step // prime, span.best - step // prime) if span.low <= n <= span.high]
+                moved = [
+                    n for n in (span.best + step // prime, span.best - step // prime) if span.low <= n <= span.high
+                ]
                 if moved and not self.takes(dict.fromkeys(places, moved[0])):
                     break
                 step //= prime
@@ -155,7 +157,11 @@ class _Prober:
         rest, together = list(places), dict.fromkeys(places, one)
         while not (self.usual_end and all(axis == 0 for _, axis in rest)):  # Batches, whose tie may be out of sight.
             parts = (part for size in range(1, len(rest) // 2 + 1) for part in itertools.combinations(rest, size))
-            free = (part for part in itertools.islice(parts, _MOST_TRIES) if self.takes(together | dict.fromkeys(part, other)))
+            free = (
+                part
+                for part in itertools.islice(parts, _MOST_TRIES)
+                if self.takes(together | dict.fromkeys(part, other))
+            )
             if (part := next(free, None)) is None:
                 break
             yield part

@@ -31,7 +31,7 @@ def arange(start: Value, limit: Value, delta: Value, *, device: torch.device) ->
     if lone_number(delta, 1) != 1:  # Left as it is, a span keeps whatever limits it has.
         span = span / step if dtype.is_floating_point else -(-span // step)
     (count,) = counts((span.ceil().long() if dtype.is_floating_point else span).clamp(min=0))
-    return (torch.arange(count, device=device).to(wide) * step + first).to(dtype)
+    return torch.arange(count, device=device).to(wide).mul(step).add(first).to(dtype)
 
 
 @translates("EyeLike")

@@ -28,7 +28,8 @@ def gather(x: Tensor, index: Value, *, axis: int = 0) -> Tensor:
     places = _from_start(as_tensor(index, x.device), x.shape[axis])
     if isinstance(x, torch.nn.Parameter) and x.is_floating_point() and (x.ndim, axis) == (2, 0):
         return F.embedding(places, x)
-    return x[(*[slice(None)] * axis, places)] if places.ndim else x.index_select(axis, places[None]).squeeze(axis)
+    before: Any = (slice(None),) * axis
+    return x[*before, places] if places.ndim else x.index_select(axis, places[None]).squeeze(axis)
 
 
 @translates("GatherElements")

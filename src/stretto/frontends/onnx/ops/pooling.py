@@ -127,7 +127,7 @@ def global_max(x: Tensor) -> Tensor:
 
 @translates("GlobalLpPool")
 def global_lp(x: Tensor, *, p: float = 2) -> Tensor:
-    return torch.linalg.vector_norm(x, p, list(range(2, x.ndim)), True) if x.ndim > 2 else x.abs()  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(x, p, list(range(2, x.ndim)), True) if x.ndim > 2 else x.abs()
 
 
 @translates("MaxUnpool", constant="output_shape")

@@ -114,7 +114,8 @@ def transposed(
     group: int = 1,
 ) -> Tensor:
     rank, sizes = x.ndim - 2, x.shape[2:]
-    strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    extra: list[Any] = output_padding or [0] * rank
     spans = spans_of(weight.shape[2:], dilations)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] if output_shape else [n * s for n, s in zip(sizes, strides, strict=True)]
@@ -144,7 +145,7 @@ def fourier(
     dim = range(x.ndim)[axis[0] if axis else 1 if opset < 20 else -2]
     functions = (torch.fft.fft, torch.fft.rfft), (torch.fft.ifft, torch.fft.irfft)
     y = functions[inverse][onesided](_signal(x), length[0] if length else None, dim)
-    return (torch.view_as_real(y) if y.is_complex() else y.unsqueeze(-1)).to(x.dtype)  # type: ignore[no-any-return]
+    return (torch.view_as_real(y) if y.is_complex() else y.unsqueeze(-1)).to(x.dtype)
 
 
 @translates("STFT", constant="step length")

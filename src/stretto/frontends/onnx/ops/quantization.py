@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -71,7 +71,7 @@ def quantize_to_fit(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize(x, scale, zero), scale, zero
 
 
-def _total(parts: Any) -> Tensor:
+def _total(parts: Iterable[Tensor]) -> Tensor:
     return functools.reduce(torch.add, (part.round().int() for part in parts))
 
 

@@ -98,7 +98,7 @@ def _blended(
     if inside_only or antialias:
         weights = weights / weights.sum(1, keepdim=True)
     picked = x[(*[slice(None)] * dim, taps.clamp(min=0).clamp(max=axis.length - 1))]
-    return (picked * weights[(..., *[None] * (x.ndim - 1 - dim))].to(x.dtype)).sum(dim + 1)
+    return picked.mul(weights[(..., *[None] * (x.ndim - 1 - dim))].to(x.dtype)).sum(dim + 1)
 
 
 def _in_pytorch(x: Tensor, changed: dict[int, _Axis], mode: str, way: str, rounding: str) -> Tensor | None:
@@ -113,7 +113,7 @@ def _in_pytorch(x: Tensor, changed: dict[int, _Axis], mode: str, way: str, round
     lone = way == "pytorch_half_pixel" and not all(surely(axis.size > 1) for axis in changed.values())
     if lone or way not in ("half_pixel", "pytorch_half_pixel", "align_corners") or (mode == "cubic" and x.ndim != 4):
         return None
-    return F.interpolate(x, sizes, mode=("", "bi", "tri")[x.ndim - 3] + mode, align_corners=way == "align_corners")  # type: ignore[no-any-return]
+    return F.interpolate(x, sizes, mode=("", "bi", "tri")[x.ndim - 3] + mode, align_corners=way == "align_corners")
 
 
 @translates("Resize")

@@ -107,7 +107,7 @@ _follow_many("Sum", "ReduceSum", operator.add)
 _follow_many("", "ReduceProd", operator.mul)
 
 
-def _follow_unary(name: str, function: Callable[[Any], Any]) -> None:
+def _follow_unary(name: str, function: Any) -> None:
     @follows(name)
     def unary(x: Known) -> Known | None:
         return _each(lambda n: function(n) if is_symbolic(n) or math.isfinite(n) else None, x.dtype, x)
