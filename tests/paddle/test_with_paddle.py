@@ -3,11 +3,14 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
 import stretto
 from tests.harness import TF32, assert_same
 from tests.paddle.conftest import HAS_PADDLE
+from tests.paddle.recipes import DATA
 
 pytestmark = pytest.mark.skipif(not HAS_PADDLE, reason="needs Paddle")
 
@@ -18,6 +21,14 @@ def test_legacy_format(oracle):
     fast = stretto.compile(saved.folder, shapes=saved.shapes, fallback=False)
     for inputs, expected in saved.calls:
         assert_same(list(fast(*inputs)), expected, TF32)
+
+
+@pytest.mark.parametrize("name", ["split", "branch"])
+def test_files_that_paddle_2_saved(name):
+    arrays = {key: torch.from_numpy(x) for key, x in np.load(DATA / "legacy" / name / "reference_io.npz").items()}
+    fast = stretto.compile(DATA / "legacy" / name, shapes=["1..4,2..20,16"], fallback=False)
+    for call in range(2):
+        assert_same(fast(arrays[f"in{call}_0"]), arrays[f"out{call}_0"], TF32)
 
 
 def test_damaged_legacy_file(tmp_path):
@@ -57,6 +68,8 @@ layer.eval()
 for rows, sign in ((1, 1), (5, -1)):
     x, gate = paddle.randn([rows, 3]), paddle.full([4], sign, "float32")
     np.testing.assert_allclose(fast(x.numpy(), gate=gate.numpy()), layer(x, gate).numpy(), atol=5e-3)
+assert isinstance(result := fast(x, gate=gate), paddle.Tensor)
+np.testing.assert_allclose(result.numpy(), layer(x, gate).numpy(), atol=5e-3)
 """
 
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx.traceback import annotate
 
 from stretto.frontends.paddle import ops  # noqa: F401 (fills the registry)
 from stretto.frontends.paddle.layers import SCOPE
 from stretto.frontends.paddle.legacy import LEGACY
 from stretto.frontends.paddle.registry import translate
-from stretto.frontends.torch.lines import LAYER
+from stretto.frontends.torch.lines import in_layer
 from stretto.frontends.translation.blocks import Op, Type
 from stretto.frontends.translation.interpreter import Routine, Values, branch, loop
 from stretto.frontends.translation.values import Known, surely
@@ -28,7 +27,7 @@ class PaddleRoutine(Routine):
             return branch(blocks, values, operands[0], device)
         if op.name == "pd_op.while":
             return loop(blocks[0], values, operands, device)
-        with annotate({LAYER: op.attributes.get(SCOPE)}) if torch.compiler.is_exporting() else nullcontext():
+        with in_layer(op.attributes.get(SCOPE, "")) if torch.compiler.is_exporting() else nullcontext():
             results = translate(op, operands, device)
             return list(map(_in_declared_rank, results, op.types)) if LEGACY in op.attributes else results
 

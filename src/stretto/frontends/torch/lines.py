@@ -5,10 +5,13 @@ import functools
 import linecache
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import torch
 from torch import fx
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from stretto import compat
 from stretto.errors import short_path
@@ -16,8 +19,7 @@ from stretto.graph.aten import Origin
 
 MODEL = "model"
 """The attribute under which the traced wrapper holds the user's model."""
-LAYER = "stretto.layer"
-"""The annotation by which a model without submodules, such as one from a file, says which layer an op is in."""
+_LAYER = "stretto.layer"
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
@@ -32,13 +34,20 @@ def is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARIES, "<"))
 
 
+@contextmanager
+def in_layer(name: str) -> Iterator[None]:
+    """Lets a model without submodules, such as one from a file, say which layer the ops that it traces are in."""
+    with preserve_node_meta(), annotate({_LAYER: name}):
+        yield
+
+
 def origin_of(node: fx.Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     # A model built only from torch.nn has no line of the user's; its layer's line is next best.
     frames = [f for f in frames if is_users(f[0])] or [f for f in frames if _LAYER_FILE.search(f[0])]
     source = "{}:{}: {}".format(short_path(frames[-1][0]), *frames[-1][1:]).rstrip(": ") if frames else ""
     path = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
-    return Origin(node.name, source, node.meta.get("custom", {}).get(LAYER) or path.removeprefix(MODEL).lstrip("."))
+    return Origin(node.name, source, node.meta.get("custom", {}).get(_LAYER) or path.removeprefix(MODEL).lstrip("."))
 
 
 def users_line(frame: FrameType | None) -> str:

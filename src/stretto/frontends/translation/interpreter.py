@@ -78,7 +78,7 @@ def _check(value: Any, declared: Any, device: torch.device) -> None:
         for pair in zip(value, declared, strict=True):
             _check(*pair, device)
     elif declared is not None:
-        narrowed = value.dtype.is_floating_point and torch.is_autocast_enabled(device.type)
+        narrowed = value.dtype.is_floating_point and device.type != "meta" and torch.is_autocast_enabled(device.type)
         if (
             (value.dtype != declared.dtype and not narrowed)
             or value.ndim != len(declared.shape)

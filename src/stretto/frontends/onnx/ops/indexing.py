@@ -1,6 +1,7 @@
 """Gathers, scatters, and the ops that pick elements by their values."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
