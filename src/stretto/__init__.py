@@ -1,4 +1,4 @@
-"""Stretto compiles PyTorch and PaddlePaddle models to TensorRT engines."""
+"""Stretto compiles PyTorch, ONNX and PaddlePaddle models to TensorRT engines."""
 
 import importlib
 import sys
