@@ -37,7 +37,7 @@ _HOMES = {
     "verify": "stretto.verification",
 }
 
-if "torch" in sys.modules:  # So that `torch.load` takes results that were saved.
+if sys.modules.get("torch"):  # So that `torch.load` takes results that were saved.
     importlib.import_module("stretto.program.outputs")
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch._higher_order_ops import while_loop
 
 import stretto
-from tests.harness import DEVICE, TF32, Fn, assert_same, check
+from tests.harness import DEVICE, TF32, Fn, assert_same, check, sample
 
 # These take their operands as they are, where `torch.cond` first spends a second finding them.
 cond, loop = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
@@ -131,3 +131,11 @@ def test_loop_over_convolutions_follows_the_sizes():
 
     kernel = torch.randn(2, 2, 3) / 3
     check(f, *[(torch.randn(n, 2, 4), kernel) for n in (3, 5, 2)], shapes=["2..5,2,4"], float32=TF32)
+
+
+def test_a_loop_on_the_host_may_carry_a_size_that_the_data_decided():
+    def model(x):
+        kept = x[x > 0]
+        return loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.cumsum(0) + 1), (x.new_zeros(()), kept), ())[1]
+
+    check(model, sample(9), sample(2), -torch.ones(5), shapes=["2..9"], fallback=True, in_pytorch="aten.cumsum")

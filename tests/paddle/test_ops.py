@@ -54,5 +54,6 @@ def test_every_op_has_a_case(oracle):
     assert len(listed) == 169
     assert listed - used == set()
     used |= {op.name for op in read_program(oracle("ops_probe_paddle331").folder / "inference.json").body.walk()}
+    used.add("builtin.slice")  # Only legacy files have it, such as `split` in `test_with_paddle.py`.
     untested = TRANSLATIONS.keys() - set(map(registered_name, used))
     assert not untested, untested

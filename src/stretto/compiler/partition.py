@@ -55,7 +55,8 @@ class _Partition:
         return self.stage[tensor] if received is None else self.stage.get(received, -1) + 1
 
     def _after(self, sized: Any) -> Iterable[int]:
-        return (self.stage[symbol] for symbol in data_dependent_symbols(sized))
+        """A size that no step makes is one that a branch or a loop gets from the graph around it."""
+        return (self.stage.get(symbol, -1) for symbol in data_dependent_symbols(sized))
 
     def _place_layer(self, layer: Layer) -> None:
         after_sizes = (stage + 1 for stage in self._after(list(layer.sizes())))
