@@ -69,6 +69,26 @@ def test_the_example_of_a_narrowed_product_is_fenced_only_with_the_workaround():
     assert b"Gath" not in as_written(graph)
 
 
+def fused_casts(plan):
+    return re.findall(rb"runtime_fusion=\{ name=(\w*Cast\w*)", plan)
+
+
+@pytest.mark.oldest
+def test_a_cast_to_integers_joins_a_product_only_without_the_workaround():
+    graph = EXAMPLES["INTEGER_EPILOGUE"].graph
+    assert fused_casts(as_written(graph))
+    assert not fused_casts(processes.build(graph, library.RTX))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("shapes", [None, ["1..9,128"]])
+@pytest.mark.parametrize("after", [lambda y: y.int(), lambda y: y.long() * 0.5, lambda y: (y * 2).relu().int() + 1])
+def test_a_product_may_be_cast_to_integers(after, shapes):
+    weight, x = (torch.randint(-8, 8, shape).float() for shape in ((128, 128), (3, 128)))
+    fast = check(lambda x: after(x @ weight.to(x.device)), x, shapes=shapes)
+    assert not fused_casts(bytes(runner_of(fast).program.variants[0].steps[0].plan))
+
+
 @pytest.mark.parametrize("name", ["STRIDED_REDUCTION", "SHARED_OUTPUT", "REJOINED_OUTPUT"])
 def test_a_workaround_in_the_network_applies_to_its_example_and_can_be_left_out(name):
     trt = library.load(library.RTX)

@@ -184,6 +184,12 @@ def depthwise_bfloat16() -> Example:
     return Example(add.graph(add.convolution(add.input(DType.BFLOAT16, _N, 16, 6, 6), 16, 3, groups=16)), _at(2))
 
 
+def integer_epilogue() -> Example:
+    add = _Sketch()
+    whole = add(layers.Cast(DType.INT32), add.linear(add.input(DType.FLOAT32, _N, 16)))
+    return Example(add.graph(add(layers.Cast(DType.FLOAT32), whole)), _at(2))
+
+
 def crowded_scatter() -> Example:
     """The indices are 0 and 1 by turns and all updates are equal, so the first two writes do all there is to do."""
 

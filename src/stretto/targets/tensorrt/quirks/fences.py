@@ -1,6 +1,6 @@
-"""Keeps TensorRT from one fusion that it gets wrong (`NARROWED_PRODUCT`).
+"""Keeps TensorRT from fusing a product with a cast that it then gets wrong (`NARROWED_PRODUCT`, `INTEGER_EPILOGUE`).
 
-A gather that moves nothing, which cannot join a fused kernel, goes before the narrowing cast.
+A gather that moves nothing, which cannot join a fused kernel, goes before the cast.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ from enum import Flag, auto
 
 from stretto.graph import sizes
 from stretto.targets.tensorrt import layers
-from stretto.targets.tensorrt.layers.dtypes import HALVES, DType
+from stretto.targets.tensorrt.layers.dtypes import FLOATS, HALVES, INTEGERS, DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
 _PRODUCTS = (layers.MatMul, layers.QuantizedMatMul, layers.Conv)
@@ -46,6 +46,15 @@ def _past_of(layer: Layer, pasts: dict[Tensor, _Past]) -> _Past:
     return result
 
 
+def _needs_fence(cast: Layer, past: _Past) -> bool:
+    source, result = cast.inputs[0].dtype, cast.outputs[0].dtype
+    if not cast.inputs[0].rank:
+        return False
+    if result in INTEGERS:
+        return source in FLOATS and _Past.PRODUCT in past
+    return result in HALVES and past == _ALL
+
+
 def fence(x: Tensor, origin: str) -> list[Layer]:
     """Layers whose last gives `x` again."""
     axis = max(range(x.rank), key=lambda axis: sizes.tuned(x.shape[axis]))  # One of size 1 would vanish.
@@ -58,8 +67,7 @@ def fenced(graph: Graph) -> Graph:
     made: list[Layer] = []
     for layer in graph.layers:
         bodies = {name: fenced(value) for name, value in layer.bodies().items()}
-        narrows = isinstance(layer.op, layers.Cast) and layer.op.dtype in HALVES
-        if narrows and pasts.get(x := layer.inputs[0]) == _ALL and x.rank:
+        if isinstance(layer.op, layers.Cast) and (x := layer.inputs[0]) in pasts and _needs_fence(layer, pasts[x]):
             made += fence(x, layer.origin)
             made.append(dataclasses.replace(layer, inputs=made[-1].outputs))
         else:

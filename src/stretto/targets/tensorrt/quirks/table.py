@@ -130,6 +130,11 @@ QUIRKS = {
         examples.depthwise_bfloat16,
         shown=True,
     ),
+    "INTEGER_EPILOGUE": Quirk(
+        ("1.4",),
+        "A cast to integers is fused with the product before it, and then no execution context can be made.",
+        examples.integer_epilogue,
+    ),
     "CROWDED_SCATTER": Quirk(
         ("1.4",),
         "A scatter with more updates than places builds, and fails when it runs.",
