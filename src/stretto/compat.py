@@ -286,6 +286,13 @@ def example_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
         return torch.empty(shape, dtype=dtype, device=device)
 
 
+def meta_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An operand for asking an op its shape. Some meta kernels take every operand for a fake tensor."""
+    tensor = torch.empty(shape, dtype=dtype, device="meta")
+    vars(tensor)["fake_device"] = tensor.device
+    return tensor
+
+
 def _on_the_surface(function: Any, *expressions: Any) -> Any:
     """One of SymPy's functions, with each call such as `a // b` hidden behind a symbol."""
     import sympy  # noqa: PLC0415 (slow, and loading needs none)

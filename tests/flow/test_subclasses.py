@@ -105,6 +105,18 @@ def test_torchaos_weights_are_right_and_keep_their_size(kind, bits):
     assert len(file_of(fast)) < 2 * quantised + 2_000_000
 
 
+def test_the_gpus_int4_product_needs_no_variant_for_a_batch_of_one():
+    packed, factors = torch.zeros(16, 1, 32, 4, dtype=torch.int32), torch.ones(4, 128, 2, dtype=torch.bfloat16)
+
+    class Model(nn.Module):
+        def forward(self, x, packed, factors):
+            return aten._weight_int4pack_mm(x, packed, 32, factors) * 2
+
+    inputs = torch.ones(3, 128, dtype=torch.bfloat16), packed, factors
+    fast = stretto.compile(Model().eval(), inputs, shapes={"x": "1..4,128"})
+    assert len(runner_of(fast).program.variants) == 1
+
+
 @pytest.mark.gpu
 def test_torchaos_int4_for_the_gpu_runs_in_one_engine():
     model, x = with_torchao("tiled int4", 1024, "cuda"), sample(3, 1024, dtype=torch.bfloat16).cuda()

@@ -71,7 +71,7 @@ class ShapeCheck:
     def _node_holds(self, node: Node, point: Point) -> bool:
         def concrete(leaf: Any) -> Any:
             if isinstance(leaf, Var):
-                return torch.empty(sizes.evaluate_shape(leaf.shape, point), dtype=leaf.dtype, device="meta")
+                return compat.meta_tensor(sizes.evaluate_shape(leaf.shape, point), leaf.dtype)
             return sizes.evaluate(leaf, point)
 
         key = node, tuple(point[symbol.name] for symbol in sorted(symbols_in((node.args, node.results)), key=repr))
