@@ -57,6 +57,13 @@ def test_other_weights_or_settings_get_new_engines_for_the_saved_ranges(file, ch
     assert counts(stretto.acceleration(model)) == (2, 0)
 
 
+@pytest.mark.parametrize("origin", [{"_use_default_values": ["b", "a"]}, {"_name_or_path": "elsewhere"}])
+def test_how_a_model_was_loaded_costs_no_compile(file, origin, compiles):
+    (model := seeded()).options.update(origin)
+    check(stretto.accelerate(model, saved=file), 3)
+    assert counts(stretto.acceleration(model)) == (1, 0) and not compiles
+
+
 class Steering(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -28,6 +28,8 @@ Facts = dict[str, str]
 _WANTS_GRADIENT = operator.attrgetter("requires_grad")
 _LOCATIONS = ("path", "_dir", "_file", "_hash")
 """The endings of attributes that only say where a model was loaded from."""
+_DEFAULTED = "_use_default_values"
+"""diffusers lists here which settings were not given, in an order that differs between processes."""
 
 
 class Watch:
@@ -91,7 +93,7 @@ class Watch:
 
     def _follow(self, path: str, owner: Any, items: Any, depth: int) -> None:
         for key, value in list(items):
-            if isinstance(key, str) and key.endswith(_LOCATIONS) and isinstance(value, str | os.PathLike | None):
+            if isinstance(key, str) and _tells_origin(key, value):
                 continue
             # Something else that is equal now would pass `==`, and could then change unseen.
             equals: Any = type(value).__eq__
@@ -163,8 +165,12 @@ def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
     return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}
 
 
+def _tells_origin(name: str, value: Any) -> bool:
+    return name == _DEFAULTED or (name.endswith(_LOCATIONS) and isinstance(value, str | os.PathLike | None))
+
+
 def _acts_in_training(module: Module) -> bool:
-    rates = [getattr(module, name, None) for name in ("p", "dropout")]
+    rates = [vars(module).get(name) for name in ("p", "dropout")]
     return hasattr(module, "running_mean") or any(isinstance(rate, float) and 0 < rate <= 1 for rate in rates)
 
 
