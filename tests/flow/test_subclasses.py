@@ -108,12 +108,11 @@ def test_torchaos_weights_are_right_and_keep_their_size(kind, bits):
 def test_the_gpus_int4_product_needs_no_variant_for_a_batch_of_one():
     packed, factors = torch.zeros(16, 1, 32, 4, dtype=torch.int32), torch.ones(4, 128, 2, dtype=torch.bfloat16)
 
-    class Model(nn.Module):
-        def forward(self, x, packed, factors):
-            return aten._weight_int4pack_mm(x, packed, 32, factors) * 2
+    def model(x, packed, factors):
+        return aten._weight_int4pack_mm(x, packed, 32, factors) * 2
 
     inputs = torch.ones(3, 128, dtype=torch.bfloat16), packed, factors
-    fast = stretto.compile(Model().eval(), inputs, shapes={"x": "1..4,128"})
+    fast = stretto.compile(Fn(model), inputs, shapes={"x": "1..4,128"})
     assert len(runner_of(fast).program.variants) == 1
 
 
