@@ -1,5 +1,6 @@
 """The table of TensorRT's faults, held to the code that cites it and to the installed TensorRT."""
 
+import io
 import math
 import re
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 import stretto
 from stretto.compiled import runner_of
 from stretto.errors import BuildError
+from stretto.graph import sizes
 from stretto.targets.tensorrt import layers, library, reference
 from stretto.targets.tensorrt.build import jobs, processes
 from stretto.targets.tensorrt.build.network import Network
@@ -19,7 +21,8 @@ from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels
 from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
 from stretto.targets.tensorrt.quirks.table import QUIRKS
-from tests.harness import check
+from stretto.targets.tensorrt.quirks.widening import widened_in_turn
+from tests.harness import Fn, assert_same, check
 
 ROOT = Path(stretto.__file__).parent
 SOURCES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.rglob("*.py")}
@@ -126,3 +129,33 @@ def test_operands_are_rounded_to_tf32_as_the_hardware_should():
     assert not (rounded.view(torch.int32) % 2**13).any() and torch.equal(rounded[4000:], x[4000:])
     errors = rounded[:4000] / x[:4000] - 1
     assert errors.abs().max() <= 2**-11 and errors.mean().abs() < 2e-5
+
+
+def scratch_bytes(graph, workarounds):
+    trt, logged = library.load(library.RTX), []
+
+    class Logger(trt.api.ILogger):
+        def log(self, severity, message):
+            logged.extend(map(int, re.findall(r"Total Activation Memory: (\d+)", message)))
+
+    logger = Logger()
+    jobs.write_plan(jobs.Bench(trt, trt.api.Builder(logger), io.BytesIO()), graph, workarounds=workarounds)
+    return logged[0]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("shapes", [None, ["1..3,1024"]])
+def test_quantised_weights_are_widened_one_at_a_time(shapes):
+    weights, x = [torch.randint(-128, 128, (1024, 1024), dtype=torch.int8) for _ in range(8)], torch.randn(2, 1024)
+
+    def model(x):
+        for weight in (*weights, weights[0]):
+            x = x @ (weight.to(x) / 2048)
+        return x
+
+    (step,) = runner_of(stretto.compile(Fn(model), (x,), shapes=shapes, buckets=False)).tables
+    assert scratch_bytes(step.graph, True) < 16 << 20 < 32 << 20 <= scratch_bytes(step.graph, False)
+    changed, x[0, 0] = widened_in_turn(step.graph), math.nan
+    changed.verify()
+    point = {symbol.name: 2 for symbol in sizes.symbols(step.graph.inputs[0].shape)}
+    assert_same(reference.evaluate(changed, [x], point)[0], model(x), 1e-4)

@@ -1,5 +1,6 @@
 """Weights that are tensor subclasses, and quantised weights, which must stay small."""
 
+import gc
 import io
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import stretto
+from benchmarks.timing import gpu_mebibytes
 from stretto.compiled import runner_of
 from stretto.errors import StrettoError
 from stretto.integrations.dynamo import backend
@@ -137,13 +139,14 @@ def test_int8_weights_take_less_of_the_gpu_than_half_ones(buckets):
 
         x = sample(2, 4096, dtype=torch.float16)
         file = file_of(stretto.compile(Fn(model), (x,), shapes=["1..2,4096"], buckets=buckets))
+        gc.collect()
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0]
+        before = gpu_mebibytes()
         fast = stretto.load(io.BytesIO(file))
         fast(x.cuda())
-        return free - torch.cuda.mem_get_info()[0]
+        return gpu_mebibytes() - before
 
-    assert taken(torch.int8) < taken(torch.float16) - (100 << 20)  # The weights differ by 256 MiB.
+    assert taken(torch.int8) < taken(torch.float16) - 100  # The weights differ by 256 MiB.
 
 
 def test_a_saved_model_loads_and_swaps_where_there_is_no_torchao(tmp_path):

@@ -19,6 +19,7 @@ from stretto.targets.tensorrt.padding import NoRule, padded
 from stretto.targets.tensorrt.padding.weights import with_weights_as_inputs
 from stretto.targets.tensorrt.quirks.fences import fenced
 from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
+from stretto.targets.tensorrt.quirks.widening import widened_in_turn
 from stretto.targets.tensorrt.step import Bucket, SharedWeight
 
 
@@ -43,7 +44,7 @@ def write_plan(
             raise BuildError(reason, index)
     library.errors.take()
     network = Network(library, bench.builder, workarounds)
-    safe = with_weights_as_inputs(fenced(by_rows(graph)) if workarounds else graph, shared)
+    safe = with_weights_as_inputs(fenced(widened_in_turn(by_rows(graph))) if workarounds else graph, shared)
     try:
         network.add_graph(safe, names)
     except BuildError as error:

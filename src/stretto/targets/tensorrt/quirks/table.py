@@ -120,6 +120,9 @@ QUIRKS = {
     "FOLDED_WEIGHTS": Quirk(
         ("1.4", "1.7"), "Arithmetic on constants is folded however much it grows: a weight in 4 bits takes 10 bytes."
     ),
+    "EARLY_WIDENING": Quirk(
+        ("1.4", "1.7"), "All that no input decides is computed first, so every widened weight is held at once."
+    ),
     "VOLUME_SAMPLING": Quirk(("1.4",), "Grid sampling in three dimensions does not build."),
     "EIGHT_BIT_TARGETS": Quirk(("1.4",), "Nothing in 8 bits builds for the default targets, only for the current GPU."),
     "EIGHT_BIT_CONVOLUTION": Quirk(("1.4",), "A convolution in 8 bits fails to build or to run."),
