@@ -4,19 +4,20 @@ python -m benchmarks.applications                    # All of them, in float16 o
 python -m benchmarks.applications text embed         # Some of them.
 python -m benchmarks.applications --tiny             # Small models and few requests, to try this script with no GPU.
 
-The weights are random and nothing is downloaded. Requests differ in size. Each contender has its own process, and warms
-up on one set of requests. It is timed on another, once as they first come and then again.
+The weights are random and nothing is downloaded. Requests differ in size. Each contender has its own process, and all
+warm up side by side on one set of requests. Then each is timed alone on another, as they first come and then again.
 """
 
 import argparse
-import multiprocessing
+import itertools
 import random
 import statistics
 import string
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,15 @@ from PIL import Image
 
 import stretto
 from benchmarks.timing import DEVICE, GPU, platform, relative_error, synchronize
+from benchmarks.workers import workers
 
 DTYPE = torch.float16 if GPU else torch.float32
 WORDS = [a + b + c for a in string.ascii_lowercase for b in "aeiou" for c in string.ascii_lowercase]
 TINY = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 ROUNDS = 3
+SIZES = 32, 100
+"""How many requests warm a contender up, and how many are timed."""
 
 
 @dataclass
@@ -140,57 +144,70 @@ def model_output(app, request):
     return next(found[0][name] for name in names if name in found[0]).float().cpu().numpy()
 
 
-def measure(name, contender, tiny):
-    """Seconds to get ready, mean milliseconds for new and for repeated requests, an output, and a note."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    app, chance = APPLICATIONS[name](tiny), random.Random(0)
-    warm_up, requests = ([app.request(chance) for _ in range(n)] for n in ((6, 4) if tiny else (32, 100)))
+class Contender:
+    """Lives in a worker."""
 
-    def seconds(batch):
+    def __init__(self, name, contender, tiny):
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        torch.manual_seed(0)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # The peers would spend longer on its plans than on their calls.
+        torch.set_grad_enabled(True)  # As in a program of the user's. The libraries turn it off themselves.
+        self.app, self.contender, chance = APPLICATIONS[name](tiny), contender, random.Random(0)
+        self.warm_up, self.requests = (
+            [self.app.request(chance) for _ in range(n)] for n in ((6, 4) if tiny else SIZES)
+        )
+
+    def _seconds(self, requests):
         start = time.perf_counter()
-        for request in batch:
-            app.serve(request)
+        for request in requests:
+            self.app.serve(request)
         synchronize()
         return time.perf_counter() - start
 
-    start = time.perf_counter()
-    CONTENDERS[contender](app, lambda: seconds(warm_up))
-    seconds(warm_up * 2)
-    ready = time.perf_counter() - start
-    first, *again = (seconds(requests) / len(requests) * 1e3 for _ in range(1 + ROUNDS))
-    note = str(stretto.acceleration(app.thing)) if contender == "stretto" else ""
-    return ready, first, statistics.median(again), model_output(app, requests[0]), note
+    def prepare(self):
+        start = time.perf_counter()
+        CONTENDERS[self.contender](self.app, lambda: self._seconds(self.warm_up))
+        self._seconds(self.warm_up * 2)
+        return time.perf_counter() - start
+
+    def measure(self):
+        """Mean milliseconds for new and for repeated requests, an output, and a note."""
+        first, *again = (self._seconds(self.requests) / len(self.requests) * 1e3 for _ in range(1 + ROUNDS))
+        note = str(stretto.acceleration(self.app.thing)) if self.contender == "stretto" else ""
+        return first, statistics.median(again), model_output(self.app, self.requests[0]), note
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="application", help=", ".join(APPLICATIONS))
     parser.add_argument("--against", nargs="*", choices=[name for name in CONTENDERS if name.startswith("torch")])
+    parser.add_argument("--patience", type=float, default=900, help="seconds for a contender to get ready")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.names) - set(APPLICATIONS):
         parser.error(f"there is no application called {', '.join(unknown)}")
     contenders = list(CONTENDERS) if options.against is None else ["eager", *options.against, "stretto"]
-    print(platform())
-    print("\n| Application | Contender | Ready, s | New requests, ms | Repeated, ms | Difference from eager |")
-    print("| --- " * 6 + "|")
-    notes = []
-    for name in options.names or APPLICATIONS:
-        outputs = {}
-        for contender in contenders:
-            try:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    ready, first, again, output, note = pool.submit(measure, name, contender, options.tiny).result()
-            except Exception as error:
-                print(f"| {name} | {contender} | Fails: {error!r:.200} | | | |", flush=True)
+    rows, outputs, notes = list(itertools.product(options.names or APPLICATIONS, contenders)), {}, []
+    with ThreadPoolExecutor(len(rows)) as pool, workers() as start:
+        running = [start(", ".join(row), partial(Contender, *row, options.tiny)) for row in rows]
+        for worker in running:
+            worker.wait()
+        readiness = list(pool.map(lambda worker: worker.ask("prepare", seconds=options.patience), running))
+        print("\n| Application | Contender | Ready, s | New requests, ms | Repeated, ms | Difference from eager |")
+        print("| --- " * 6 + "|", flush=True)
+        for (name, contender), worker, ready in zip(rows, running, readiness, strict=True):
+            figures = worker.ask("measure", seconds=options.patience)
+            worker.close()
+            if not figures:
+                print(f"| {name} | {contender} | Its {worker.failure}. | | | |", flush=True)
                 continue
-            outputs[contender] = torch.from_numpy(output)
-            error = f"{relative_error(outputs[contender], outputs['eager']):.1e}" if "eager" in outputs else ""
+            first, again, output, note = figures
+            ours = outputs[name, contender] = torch.from_numpy(output)
+            error = f"{relative_error(ours, outputs[name, 'eager']):.1e}" if (name, "eager") in outputs else ""
             print(f"| {name} | {contender} | {ready:.0f} | {first:.2f} | {again:.2f} | {error} |", flush=True)
             notes += [f"\n{name}: {APPLICATIONS[name].__doc__}\n{note}"] * bool(note)
-    print(*notes, sep="\n")
+    print(*notes, platform(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,11 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
+
+from benchmarks.timing import timed
 
 
 def with_inductor(model, freezing=True, **options):
@@ -72,9 +75,19 @@ def onnx(model, inputs):
 
 
 def stretto(model, inputs):
-    import stretto
+    """It also times the check of the trace, which is part of every compile."""
+    import stretto.api
 
-    fast = stretto.compile(model, inputs, fallback=False)
+    check, spent = stretto.api.checked, []
+
+    def timed_check(*arguments):
+        result, milliseconds = timed(check, arguments)
+        spent.append(milliseconds / 1e3)
+        return result
+
+    with mock.patch.object(stretto.api, "checked", timed_check):
+        fast = stretto.compile(model, inputs, fallback=False)
+    fast.check_seconds = sum(spent)
     return {"Stretto": fast}
 
 
@@ -82,8 +95,10 @@ def baseline(model, inputs, folder):
     """The Stretto whose package is in `folder`."""
     sys.path.insert(0, str(folder))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    fast = stretto(model, inputs)["Stretto"]
-    if not Path(found := sys.modules["stretto"].__file__).is_relative_to(folder):
+    import stretto
+
+    fast = stretto.compile(model, inputs, fallback=False)
+    if not Path(found := stretto.__file__).is_relative_to(folder):
         raise RuntimeError(f"The baseline is to come from {folder}, but {found} was imported.")
     return {"baseline": fast}
 

@@ -25,6 +25,8 @@ class Result:
     """Relative to the same model in float32."""
     cold_seconds: float
     """From the model to its first result, with every cache empty."""
+    check_seconds: float
+    """The part of that in which Stretto checks its trace."""
 
 
 class _Entry:
@@ -53,7 +55,8 @@ class _Entry:
     def time(self, name):
         call = self.calls[name]
         milliseconds = latency(call, self.inputs, 0.1, 3)
-        return milliseconds, relative_error(call(*(x.clone() for x in self.inputs)), self.expected)
+        error = relative_error(call(*(x.clone() for x in self.inputs)), self.expected)
+        return milliseconds, error, getattr(call, "check_seconds", 0.0)
 
 
 def shares(at_once):
@@ -99,6 +102,6 @@ def race(entries, at_once=None, patience=600):
     results = {}
     for (row, name, cold, _), figures in rounds.items():
         if all(figures):
-            times, errors = zip(*figures, strict=True)
-            results.setdefault(row, {})[name] = Result(statistics.median(times), worst(errors), cold)
+            times, errors, checks = zip(*figures, strict=True)
+            results.setdefault(row, {})[name] = Result(statistics.median(times), worst(errors), cold, checks[0])
     return results

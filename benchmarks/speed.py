@@ -57,6 +57,9 @@ def summarize(results):
         if found := ratios(results, field, peers):
             print(f"{title}: geometric mean {geometric_mean(found.values()):.3f}, lowest {min(found.values()):.3f}")
             print("   ", "; ".join(f"{row}: {ratio:.2f}" for row, ratio in found.items()))
+    ours = {label: row["Stretto"] for label, row in results.items() if "Stretto" in row}
+    added = (f"{label}: {x.check_seconds / (x.cold_seconds - x.check_seconds):.1%}" for label, x in ours.items())
+    print("What the check of the trace adds to a compile:\n   ", "; ".join(added))
 
 
 def source_tree(path):
