@@ -447,9 +447,8 @@ def stop_watching(shape_env: Any) -> None:
 
 
 @contextmanager
-def private_pool(device_index: int, owner: object) -> Iterator[None]:
-    """Allocate this thread's GPU memory from a pool that is `owner`'s alone for as long as it lives."""
-    pool = torch.cuda.graph_pool_handle()
+def private_pool(device_index: int, pool: Any, owner: object) -> Iterator[None]:
+    """Allocate this thread's GPU memory from `pool`, which is `owner`'s alone for as long as that lives."""
     torch._C._cuda_beginAllocateCurrentThreadToPool(device_index, pool)
     weakref.finalize(owner, torch._C._cuda_releasePool, device_index, pool).atexit = False
     try:

@@ -225,12 +225,14 @@ def test_a_fallback_that_waits_for_the_gpu_is_not_recorded():
 
 
 @pytest.mark.gpu
-def test_a_call_does_not_wait_for_one_on_another_stream(network):
-    model = network[0]
-    fast, x = stretto.compile(model, shapes=["1..512,64"]), torch.randn(9, 64, device="cuda")
+@pytest.mark.parametrize("options", [{}, {"shapes": ["1..512,64"]}, {"shapes": ["1..512,64"], "buckets": False}])
+def test_a_call_does_not_wait_for_one_on_another_stream(network, options, monkeypatch):
+    model, x = network[0], torch.randn(9, 64, device="cuda")
+    fast, makers, context = stretto.compile(model, (x,), **options), set(), plans.Context
     busy, free = torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda.synchronize()
-    for _ in range(8):  # By the last round, nothing is left to record.
+    monkeypatch.setattr(plans, "Context", lambda plan: makers.add(threading.current_thread()) or context(plan))
+    for _ in range(20):  # By the last round, nothing is left to record.
         with torch.cuda.stream(busy):
             torch.cuda._sleep(1_000_000_000)
             first = fast(x)
@@ -241,6 +243,23 @@ def test_a_call_does_not_wait_for_one_on_another_stream(network):
         busy.synchronize()
         assert_same([first, second], [model(x)] * 2, TF32)
     assert overtook and len(runner_of(fast).workspaces) == 2
+    if "buckets" not in options:  # The dynamic engine takes a context for each shape that comes back.
+        assert makers and threading.current_thread() not in makers
+
+
+@pytest.mark.gpu
+def test_graphs_of_whole_calls_share_their_memory():
+    def model(x):
+        return torch.softmax(x[:, :, None] * x[:, None], 2).sum(1)
+
+    fast = stretto.compile(Fn(model), shapes=["1..16,1024"], in_pytorch=["aten.softmax"])
+    inputs, reserved = [torch.randn(16, 1024, device="cuda") for _ in range(6)], []
+    for x in inputs:
+        for _ in range(8):
+            assert_same(fast(x), model(x))
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < 32 << 20  # Each graph has two tensors of 64 MiB between its steps.
+    assert_same([fast(x.normal_()) for x in inputs], [model(x) for x in inputs])
 
 
 @pytest.mark.gpu

@@ -41,13 +41,13 @@ class CallGraph:
         self._outputs: list[Any] = []
         already = len(workspace.pinned)
         try:
-            with compat.private_pool(workspace.index, owner=self):
-                self.graph = CudaGraph(lambda: self._outputs.extend(run()))
+            with compat.private_pool(workspace.index, workspace.pool, owner=workspace):
+                self.graph = CudaGraph(lambda: self._outputs.extend(run()), workspace.capture_stream)
         finally:
             self._pinned, workspace.pinned[already:] = workspace.pinned[already:], []
         self._tensors = {id(x): x for x in self._outputs if isinstance(x, torch.Tensor)}
 
     def results(self) -> Any:
-        """After a launch: copies of the outputs, for the caller to keep."""
+        """After a launch: copies of the outputs, which the workspace's next graph may overwrite."""
         copies = {key: x.clone() for key, x in self._tensors.items()}
         return self._tree.build(iter([copies.get(id(x), x) for x in self._outputs]))

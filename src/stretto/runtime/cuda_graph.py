@@ -6,8 +6,8 @@ meanwhile, which breaks other threads.
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from cuda.bindings import driver
 from stretto.errors import StrettoError
 
 _CAPTURING = threading.Lock()
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_unowned: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -25,10 +27,24 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-@cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    return torch.cuda.ExternalStream(int(handle), device)
+def ignore_captures() -> None:
+    """For a thread of ours. Otherwise its allocations would spoil a graph that the application is recording."""
+    _checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+
+def capture_stream(device: int, owner: object) -> torch.cuda.Stream:
+    """A stream to record on, which is `owner`'s for as long as that lives.
+
+    PyTorch keeps cuBLAS's scratch memory by stream, for good. So graphs that may overlap need different streams, and
+    a stream is passed on rather than destroyed.
+    """
+    try:
+        stream = _unowned[device].pop()
+    except IndexError:
+        handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        stream = torch.cuda.ExternalStream(int(handle), device)
+    weakref.finalize(owner, _unowned[device].append, stream)
+    return stream
 
 
 def write_numbers(address: int, numbers: np.ndarray[Any, Any], stream: int, capturing: bool) -> None:
@@ -41,14 +57,13 @@ def write_numbers(address: int, numbers: np.ndarray[Any, Any], stream: int, capt
 
 
 class CudaGraph:
-    """What `enqueue` launches on the current stream, recorded and not run."""
+    """What `enqueue` launches on the current stream, recorded on `stream` and not run."""
 
-    def __init__(self, enqueue: Callable[[], object]) -> None:
+    def __init__(self, enqueue: Callable[[], object], stream: torch.cuda.Stream) -> None:
         # A context must not be enqueued on another stream while a run of it is still queued.
         torch.cuda.current_stream().synchronize()
-        with _CAPTURING, torch.cuda.stream(stream := _capture_stream(torch.cuda.current_device())):
-            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            _checked(driver.cuStreamBeginCapture(stream.cuda_stream, relaxed))
+        with _CAPTURING, torch.cuda.stream(stream):
+            _checked(driver.cuStreamBeginCapture(stream.cuda_stream, _RELAXED))
             try:
                 enqueue()
             finally:

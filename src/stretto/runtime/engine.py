@@ -32,6 +32,7 @@ class Engine:
         self._cuda_graphs = cuda_graphs and not self._outline.has_control_flow
         self._entries = table.entries
         self._staged: dict[Plan, Staged] = {}
+        self._reserved: dict[Plan, Context] = {}
         self._routes: dict[object, Route | None] = {}
         self._context: Context | None = None
         """The one for any shape."""
@@ -40,6 +41,13 @@ class Engine:
 
     def bytes_needed(self) -> int:
         return max((bytes_needed(plan) for _, plan in self._entries if plan), default=0)
+
+    def reserve_contexts(self) -> None:
+        """Take one for each plan now, before another workspace does."""
+        self._reserved = {plan: plan.context() for plan in self._table.plans()}
+
+    def _context_for(self, plan: Plan) -> Context:
+        return self._reserved.pop(plan, None) or plan.context()
 
     def warm_up(self) -> None:
         """Do now all that the first call in each bucket would, so that no call waits for it."""
@@ -77,7 +85,7 @@ class Engine:
 
     def _stage(self, plan: Plan) -> Staged:
         if plan not in self._staged:
-            self._staged[plan] = Staged(plan, plan.context(), {}, self._workspace)
+            self._staged[plan] = Staged(plan, self._context_for(plan), {}, self._workspace)
         return self._staged[plan]
 
     def _run(self, route: Route, inputs: Sequence[torch.Tensor], point: Point | None = None) -> list[torch.Tensor]:
@@ -95,14 +103,15 @@ class Engine:
         if route := graphs.get((self._table, key)):
             return self._run(route, inputs)
         if self._cuda_graphs and graphs.admits((self._table, key), patience=1):
-            results = self._run(route := Route(Staged(plan, plan.context(), point, self._workspace), point), inputs)
+            route = Route(Staged(plan, self._context_for(plan), point, self._workspace), point)
+            results = self._run(route, inputs)
             self._workspace.drain()
             graphs.put((self._table, key), route)
             return results
         if key != self._last_key:
             self._last_key = key
             self._count_reshape(plan)
-        self._context = self._context or plan.context()
+        self._context = self._context or self._context_for(plan)
         return self._run_in_place(plan, self._context, _span(self._scratch(plan)), inputs, point)
 
     def _count_reshape(self, plan: Plan) -> None:
@@ -124,7 +133,7 @@ class Engine:
             )
         else:  # The graph holds the context's state, so the context is the graph's from now on.
             plan = self._table.general()
-            context, self._context = self._context or plan.context(), None
+            context, self._context = self._context or self._context_for(plan), None
             scratch = _span(memory := self._scratch(plan))
         if self._outline.has_control_flow or not context.capturable(compat.raw_stream(self._workspace.index)):
             raise StrettoError("This engine waits for the GPU as it runs, so no CUDA graph can hold it.")

@@ -36,7 +36,7 @@ class Plan:
     graph: Graph
     loaded: LoadedPlan
     spare: list[Context]
-    """The context that compiled its kernels, until someone takes it."""
+    """Contexts that nobody has taken yet. The first is the one that compiled its kernels."""
     ranges: Ranges = ()
     true_sizes: tuple[Expr, ...] = ()
     weights: Sequence[torch.Tensor] = ()
@@ -57,7 +57,7 @@ class Plan:
     def of_bucket(cls, step: EngineStep, ranges: Ranges, loaded: LoadedPlan, held: DeviceWeights) -> "Plan":
         assert step.padding
         plan = cls(step.graph, loaded, [], ranges, step.padding.sizes, [held[w] for w in step.padding.weights])
-        plan.spare.append(plan.context())
+        plan.add_spare()
         return plan
 
     def context(self) -> Context:
@@ -65,9 +65,15 @@ class Plan:
         try:
             return self.spare.pop()
         except IndexError:
-            context = Context(self.loaded)
-            context.bind(len(self.graph.inputs) + 1, [weight.data_ptr() for weight in self.weights], self.weights)
-            return context
+            return self._new_context()
+
+    def add_spare(self) -> None:
+        self.spare.append(self._new_context())
+
+    def _new_context(self) -> Context:
+        context = Context(self.loaded)
+        context.bind(len(self.graph.inputs) + 1, [weight.data_ptr() for weight in self.weights], self.weights)
+        return context
 
     def shapes(self, point: Point) -> list[tuple[int, ...]]:
         """Those of the plan's own inputs and outputs in a call at `point`."""

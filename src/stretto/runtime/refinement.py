@@ -147,6 +147,8 @@ class Refiner:
                 if not maker.is_ready(bucket) and is_wrong(plan, point, device, serving, evaluates=False):
                     raise StrettoError("it was wrong when it was tried")
                 stream.synchronize()
+                for _ in range(table.site.workspaces - 1):
+                    plan.add_spare()
         except (StrettoError, torch.OutOfMemoryError) as error:
             _give_up(bucket.ranges, error)
         else:

@@ -25,6 +25,7 @@ from stretto.runtime.evaluated import evaluated_engine
 from stretto.runtime.executor import Executor
 from stretto.runtime.loading import Loader
 from stretto.runtime.refinement import Refiner
+from stretto.runtime.spares import Spares
 from stretto.runtime.store import Store
 from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.workspace import Workspace
@@ -74,10 +75,11 @@ class Runner:
         self._by_stream: dict[int, _Copy] = {}
         self._assigning = threading.RLock()
         self._successor: Runner | None = None
-        site = Site(program.tensorrt, device, store)
+        site = self._site = Site(program.tensorrt, device, store)
         self.tables = {
             s: BucketTable(s, variant.condition, site) for variant in program.variants for s in variant.engines()
         }
+        self._spares = Spares(list(self.tables.values()), device)
         by_default = self._on_gpu and adapt and program.buckets is not False
         self.refiner = Refiner(list(self.tables.values())) if by_default else None
         with torch.inference_mode(False), self._on_device():
@@ -115,17 +117,21 @@ class Runner:
             for engine in engines.values():
                 engine.warm_up()
             workspace.drain()
+        elif workspace:
+            for engine in engines.values():
+                engine.reserve_contexts()
         self._copies.append(_Copy(executors, workspace.lock if workspace else threading.RLock(), workspace))
+        self._site.workspaces = len(self._copies)
         return self._copies[-1]
 
     def _copy_for(self, stream: int) -> _Copy:
-        """A stream takes over a workspace that is idle. If none is, calls overlap, and so it gets a new one."""
+        """A stream takes over a workspace that is idle. If none is, calls overlap, and a new one is prepared."""
         with self._assigning:
             if stream not in self._by_stream:
                 by_age = list(self._by_stream.values()) or self._copies
                 # The first stream gets the workspace that has been warmed up, whatever work is queued on it.
                 copy = next((c for c in by_age if not self._by_stream or (c.workspace and c.workspace.is_idle())), None)
-                if copy is None and self._may_overlap():
+                if copy is None and self._may_overlap() and self._spares.are_ready():
                     with torch.inference_mode(False), self._on_device(), suppress(torch.OutOfMemoryError):
                         copy = self._new_copy()
                 copy = copy or by_age[0]

@@ -57,7 +57,7 @@ class Staged:
         if self.context.capturable(compat.raw_stream(self._workspace.index)):
             # Classic TensorRT cannot be asked: only a capture that fails shows that it waits for the GPU.
             with nullcontext() if self.plan.loaded.library.rtx else suppress(StrettoError):
-                self.graph = CudaGraph(self.enqueue)
+                self.graph = CudaGraph(self.enqueue, self._workspace.capture_stream)
         return self.graph is not None
 
 

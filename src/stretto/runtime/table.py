@@ -21,6 +21,7 @@ class Site:
     tensorrt: str
     device: torch.device
     store: Store | None
+    workspaces: int = 1
     weights: DeviceWeights = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,6 +58,10 @@ class BucketTable:
     @property
     def buckets(self) -> tuple[Bucket, ...]:
         return tuple(bucket for bucket, _ in self.entries)
+
+    def plans(self) -> list[Plan]:
+        """Those that are on the GPU."""
+        return [plan for plan in (*(plan for _, plan in self.entries), self._general) if plan]
 
     def find(self, point: Point) -> tuple[Bucket, Plan | None] | None:
         return next((entry for entry in self.entries if contains(entry[0].ranges, point)), None)

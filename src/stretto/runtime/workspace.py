@@ -2,11 +2,13 @@
 
 import threading
 from collections import OrderedDict
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from stretto import compat
+from stretto.runtime.cuda_graph import capture_stream
 
 MAX_GRAPHS = 24
 """How many CUDA graphs are kept for shapes and addresses that come back. Each bucket's own is kept besides."""
@@ -59,9 +61,15 @@ class Workspace:
         self.graphs = GraphCache()
         self.pinned: list[object] = []
         """What a CUDA graph that is not an engine's own has recorded, and so must stay as it is."""
+        self.pool = torch.cuda.graph_pool_handle()
+        """Where graphs of whole calls keep their tensors. They run one at a time, and so share that memory."""
         self._stream = torch.cuda.current_stream(device)
         self._handle = self._stream.cuda_stream
         self._memory = torch.empty(0, dtype=torch.uint8, device=device)
+
+    @cached_property
+    def capture_stream(self) -> torch.cuda.Stream:
+        return capture_stream(self.index, owner=self)
 
     @property
     def bytes_held(self) -> int:
