@@ -138,6 +138,28 @@ def test_the_report_names_what_keeps_a_size_from_being_padded():
     assert "GridSample" in str(fast.report)
 
 
+def biased_attention(x):
+    q, k, v = x.half().unflatten(1, (3, 4))[..., 1:].unbind(1)
+    kept = x[:, :1, :, 0] > -1
+    scores = (q @ k.mT / 4 + x[:, :4, :, :1].half()).float()
+    scores = scores + torch.where(kept[..., None] | kept[:, :, None], 0.0, -1e4)
+    return scores.softmax(-1).half() @ v
+
+
+def one_group(x):
+    return F.group_norm(x.half(), 1) * 2
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("model", "shape", "sizes"),
+    [(biased_attention, "4,12,4..64,17", (4, 12, 9, 17)), (one_group, "4,512,2..4,2..4", (4, 512, 3, 2))],
+)
+def test_a_bucket_that_fails_is_built_again_with_fewer_fusions(model, shape, sizes):
+    fast = check(model, sample(*sizes), shapes=[shape], buckets=True)
+    assert table_of(fast).is_complete() and not fast.report.notes
+
+
 def test_ops_left_to_pytorch_see_true_sizes():
     def model(x):
         return (torch.fft.rfft(x * 2, dim=0).abs() + 1).mean(0), x[x > 0].softmax(0)
@@ -210,7 +232,7 @@ def test_buckets_share_the_weights_and_are_saved_and_cached(monkeypatch):
 
 
 def test_the_buckets_stay_within_the_memory_budget(monkeypatch):
-    monkeypatch.setattr(bucketing, "budget", lambda site: 4.5 * bucketing.BYTES_A_BUCKET)
+    monkeypatch.setattr(bucketing, "budget", lambda site: 4.5 * bucketing.BYTES_A_CONTEXT)
     assert len(stretto.compile(wide(), shapes=["1..50000,64"], buckets=True).report.buckets) == 2
 
 

@@ -29,6 +29,7 @@ SOURCES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.
 del SOURCES["targets/tensorrt/quirks/table.py"]
 EXAMPLES = {name: quirk.example() for name, quirk in QUIRKS.items() if quirk.example}
 BUILD_FAULTS = {"NESTED_BRANCH", "EQUAL_CHOICES", "DECIDED_LOGIC", "CONSTANT_DIVISION", "CONSTANT_SELECTION"}
+BUILD_FAULTS |= {"MASKED_FUSIONS"}
 
 
 def test_every_entry_is_cited_and_every_citation_is_an_entry():

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -27,8 +27,8 @@ from stretto.targets.tensorrt.step import Bucket, Ranges
 
 MEMORY_SHARE = 0.1
 """A model's buckets and further workspaces may take this much of the GPU's memory, besides one copy of the weights."""
-BYTES_A_BUCKET = 72 << 20
-"""What TensorRT takes on the GPU for any engine that is ready to run."""
+BYTES_A_CONTEXT = 72 << 20
+"""What TensorRT takes on the GPU for each workspace in which a plan is ready to run (`COSTLY_CONTEXTS`)."""
 MAX_FIRST, MAX_FOR_ONE_LISTED = 24, 4
 """How many buckets an engine starts with at most, and how many a listed size gets if it leaves symbols open."""
 MIN_GAIN = 0.005
@@ -45,7 +45,13 @@ def bytes_each(table: BucketTable) -> int:
     """What one more bucket takes on the GPU, with the weights that it cannot share."""
     shared = {weight.constant for weight in table.padding.weights}
     constants = (layer.op for layer in table.step.graph.layers if isinstance(layer.op, layers.Constant))
-    return BYTES_A_BUCKET + sum(constant.data.size for constant in constants if constant not in shared)
+    own = sum(constant.data.size for constant in constants if constant not in shared)
+    return own + BYTES_A_CONTEXT * table.site.workspaces
+
+
+def bytes_of_contexts(tables: Sequence[BucketTable]) -> int:
+    """What one more workspace takes on the GPU, besides its scratch memory."""
+    return BYTES_A_CONTEXT * sum(len(table.plans()) for table in tables)
 
 
 def bytes_left(tables: Sequence[BucketTable]) -> float:
@@ -77,10 +83,16 @@ class BucketMaker:
         end = 8 + int.from_bytes(both[:8])
         return replace(bucket, plan=both[8:end], kernels=both[end:], platform=self._platform)
 
-    def job(self, bucket: Bucket, compiles_kernels: bool) -> processes.Job:
-        bare = Bucket(bucket.ranges, bucket.listed, bytes(bucket.plan))
-        on_gpu, true = compiles_kernels and self._site.gpu is not None, self._table.padding.sizes
-        return partial(jobs.build_bucket, graph=self._graph, shared=self._shared, true=true, bucket=bare, on_gpu=on_gpu)
+    def job(self, bucket: Bucket, compiles_kernels: bool, cautious: bool) -> processes.Job:
+        return partial(
+            jobs.build_bucket,
+            graph=self._graph,
+            shared=self._shared,
+            true=self._table.padding.sizes,
+            bucket=Bucket(bucket.ranges, bucket.listed, b"" if cautious else bytes(bucket.plan)),
+            on_gpu=compiles_kernels and self._site.gpu is not None,
+            cautious=cautious,
+        )
 
     def load(self, bucket: Bucket) -> Plan | None:
         site = self._site
@@ -128,13 +140,43 @@ def _wanted(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool
     return {table: list(buckets.values()) for table, buckets in wanted.items() if buckets}
 
 
-def _built(site: Site, missing: Sequence[tuple[BucketMaker, Bucket]]) -> Generator[Bucket | StrettoError, None, None]:
+def _built(
+    site: Site, missing: Sequence[tuple[BucketMaker, Bucket]], cautious: bool
+) -> Generator[Bucket | StrettoError, None, None]:
     """In order. Starting a process takes seconds, so a lone bucket's kernels are compiled when it is loaded."""
     count = min(len(missing), cores()) if site.tensorrt == library.RTX else 1  # Classic times kernels on the GPU.
     if site.gpu is not None:
         count = min(count, torch.cuda.mem_get_info(site.device)[0] // 2 // _GPU_BYTES_A_PROCESS)
-    work = [maker.job(bucket, compiles_kernels=count > 1) for maker, bucket in missing]
+    work = [maker.job(bucket, compiles_kernels=count > 1, cautious=cautious) for maker, bucket in missing]
     return processes.each(work, site.tensorrt, count if count > 1 else 0, site.gpu or 0)
+
+
+def _add(
+    found: Sequence[tuple[BucketTable, Bucket]], makers: Mapping[BucketTable, BucketMaker], cautious: bool
+) -> list[tuple[BucketTable, Bucket, str]]:
+    """Put each bucket in its table, once it is built and tried. Returns those that fail, with the reason."""
+    if not found:
+        return []
+    site, failures = found[0][0].site, []
+    missing = [(makers[table], bucket) for table, bucket in found if not makers[table].is_ready(bucket)]
+    general = cache(lambda table: Plan.general(table.step, site.tensorrt, site.device, site.store))
+    with progress(quiet=not missing) as announce, closing(_built(site, missing, cautious)) as built:
+        for done, (table, given) in enumerate(found):
+            announce("Building buckets", done, len(found))
+            maker = makers[table]
+            if maker.is_ready(given):
+                table.add(given, maker.load(given))
+            elif isinstance(bucket := next(built), StrettoError):
+                failures.append((table, given, f"it does not build: {bucket}"))
+            elif (
+                (plan := maker.load(bucket))
+                and table.has_layers
+                and is_wrong(plan, table.ladder.inside(bucket.ranges), site.device, partial(general, table))
+            ):
+                failures.append((table, given, "it was wrong when it was tried"))
+            else:
+                table.add(maker.passed(bucket, plan), plan)
+    return failures
 
 
 def _try_dynamic_engine(table: BucketTable) -> None:
@@ -154,31 +196,17 @@ def _try_dynamic_engine(table: BucketTable) -> None:
 def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -> list[str]:
     """Give the tables their saved buckets, those `listed`, and if it `covers`, a ladder over the whole range.
 
-    Returns a note for each bucket that had to be left out. A larger one, or the dynamic engine, takes its calls.
+    A bucket that fails is built again with fewer fusions. Returns a note for each that fails twice.
+    A larger one, or the dynamic engine, takes its calls.
     """
     if not (tables := [table for table in tables if table.step.graph.dynamic]):
         return []
-    site, notes, wanted = tables[0].site, [], _wanted(tables, listed, covers)
+    wanted = _wanted(tables, listed, covers)
     makers = {table: BucketMaker(table) for table in wanted}
     found = [(table, makers[table].cached(bucket)) for table, buckets in wanted.items() for bucket in buckets]
-    missing = [(makers[table], bucket) for table, bucket in found if not makers[table].is_ready(bucket)]
-    general = cache(lambda table: Plan.general(table.step, site.tensorrt, site.device, site.store))
-    with progress(quiet=not missing) as announce, closing(_built(site, missing)) as built:
-        for done, (table, given) in enumerate(found):
-            announce("Building buckets", done, len(found))
-            maker = makers[table]
-            if maker.is_ready(given):
-                table.add(given, maker.load(given))
-            elif isinstance(bucket := next(built), StrettoError):
-                notes.append(f"The bucket for {describe(given.ranges)} is left out, as it does not build: {bucket}")
-            elif (
-                (plan := maker.load(bucket))
-                and table.has_layers
-                and is_wrong(plan, table.ladder.inside(bucket.ranges), site.device, partial(general, table))
-            ):
-                notes.append(f"The bucket for {describe(given.ranges)} is left out, as it was wrong when it was tried")
-            else:
-                table.add(maker.passed(bucket, plan), plan)
+    failures = _add(found, makers, cautious=False)
+    again = [(table, bucket) for table, bucket, _ in failures if table.has_layers]
+    failures = [failure for failure in failures if not failure[0].has_layers] + _add(again, makers, cautious=True)
     for table in tables:
         _try_dynamic_engine(table)
-    return notes
+    return [f"The bucket for {describe(bucket.ranges)} is left out, as {reason}" for _, bucket, reason in failures]

@@ -108,8 +108,10 @@ class Refiner:
             self._tried.add((table, ranges))
             maker, site = BucketMaker(table), table.site
             bucket: Bucket | StrettoError = maker.cached(Bucket(ranges))
-            if isinstance(bucket, Bucket) and not maker.is_ready(bucket):
-                (bucket,) = processes.each([maker.job(bucket, compiles_kernels=True)], site.tensorrt, 1, site.gpu or 0)
+            for cautious in (False, True):
+                if isinstance(bucket, StrettoError) or not bucket.plan:
+                    job = maker.job(Bucket(ranges), compiles_kernels=True, cautious=cautious)
+                    (bucket,) = processes.each([job], site.tensorrt, 1, site.gpu or 0)
             if isinstance(bucket, Bucket):
                 self.for_caller = partial(self._open, table, maker, bucket, zlib.decompress(bucket.plan))
             else:

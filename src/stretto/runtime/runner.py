@@ -142,8 +142,8 @@ class Runner:
         """Calls that update the model's buffers must stay in order."""
         if self.state or self._successor or not self.tables or len(self._copies) >= MAX_WORKSPACES:
             return False
-        held = [workspace.bytes_held for workspace in self.workspaces]
-        return sum(held[1:]) + max(held) <= bucketing.bytes_left(list(self.tables.values()))
+        held, tables = [workspace.bytes_held for workspace in self.workspaces], list(self.tables.values())
+        return sum(held[1:]) + max(held) + bucketing.bytes_of_contexts(tables) <= bucketing.bytes_left(tables)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._on_gpu or torch.cuda.is_current_stream_capturing():

@@ -17,7 +17,7 @@ from stretto.targets.tensorrt.layers.graph import Graph, MalformedLayer
 from stretto.targets.tensorrt.library import Library, capability
 from stretto.targets.tensorrt.padding import NoRule, padded
 from stretto.targets.tensorrt.padding.weights import with_weights_as_inputs
-from stretto.targets.tensorrt.quirks.fences import fenced
+from stretto.targets.tensorrt.quirks.fences import fenced, kept_apart
 from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
 from stretto.targets.tensorrt.quirks.widening import widened_in_turn
 from stretto.targets.tensorrt.step import Bucket, SharedWeight
@@ -107,16 +107,23 @@ def compile_kernels(bench: Bench, graph: Graph) -> bytes:
 
 
 def build_bucket(
-    bench: Bench, graph: Graph, shared: Sequence[SharedWeight], true: Sequence[Expr], bucket: Bucket, on_gpu: bool
+    bench: Bench,
+    graph: Graph,
+    shared: Sequence[SharedWeight],
+    true: Sequence[Expr],
+    bucket: Bucket,
+    on_gpu: bool,
+    cautious: bool,
 ) -> Bucket:
-    """The bucket with its plan, and `on_gpu`, with its kernels too."""
+    """The bucket with its plan, and `on_gpu`, with its kernels too. A `cautious` one has fewer fusions."""
     with ThreadPoolExecutor() as threads:
         opened = threads.submit(_open_gpu) if on_gpu else None
         try:
             if bucket.plan:
                 plan = zlib.decompress(bucket.plan)
             else:
-                plan = _plan(bench, with_rounded_operands(padded(graph, bucket.ranges, true)), shared)
+                static = with_rounded_operands(padded(graph, bucket.ranges, true))
+                plan = _plan(bench, kept_apart(static) if cautious else static, shared)
         except (NoRule, Unsupported, MalformedLayer, ZeroDivisionError) as error:
             raise BuildError(f"its layers do not fit together at these sizes ({error})") from error
     if opened:

@@ -163,6 +163,20 @@ def constant_selection() -> Example:
     return Example(add.graph(add(layers.Select(), hidden, add.constant(x.dtype, [[0]]), x)))
 
 
+def twice_masked() -> Example:
+    add, half = _Sketch(), DType.FLOAT16
+    q, k, v = (add.input(half, 4, 4, *shape) for shape in ((64, 16), (16, 64), (64, 16)))
+    zero, low = add.constant(half, [[[[0]]]]), add.constant(half, [[[[-100]]]])
+    rows, columns, true = (
+        add(layers.Binary("greater"), add.input(half, *shape), zero)
+        for shape in ((1, 1, 64, 1), (4, 1, 1, 64), (1, 1, 1, 64))
+    )
+    bias = add(layers.Select(), add(layers.Binary("or"), rows, columns), zero, low)
+    scores = add(layers.Binary("sum"), add(layers.MatMul(transpose_b=False), q, k), bias)
+    weights = add(layers.Softmax(3), add(layers.Select(), true, scores, add.constant(half, [[[[-math.inf]]]])))
+    return Example(add.graph(add(layers.MatMul(transpose_b=False), weights, v)))
+
+
 def decided_logic() -> Example:
     add = _Sketch()
     x = add.input(DType.FLOAT32, 3, 4)

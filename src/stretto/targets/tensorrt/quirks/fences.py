@@ -74,3 +74,15 @@ def fenced(graph: Graph) -> Graph:
             pasts |= dict.fromkeys(layer.outputs, _past_of(layer, pasts))
             made.append(dataclasses.replace(layer, op=dataclasses.replace(layer.op, **bodies)) if bodies else layer)
     return dataclasses.replace(graph, layers=tuple(made))
+
+
+def kept_apart(graph: Graph) -> Graph:
+    """With each softmax and reduction cut off from what comes before, for a bucket that has failed (`MASKED_FUSIONS`)."""
+    made: list[Layer] = []
+    for layer in graph.layers:
+        if not isinstance(layer.op, layers.Softmax | layers.Reduce):
+            made.append(layer)
+            continue
+        made += fence(layer.inputs[0], layer.origin)
+        made.append(dataclasses.replace(layer, inputs=made[-1].outputs))
+    return dataclasses.replace(graph, layers=tuple(made))

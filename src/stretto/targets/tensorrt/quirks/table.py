@@ -112,6 +112,13 @@ QUIRKS = {
         examples.constant_division,
         shown=True,
     ),
+    "MASKED_FUSIONS": Quirk(
+        ("1.4", "1.7"),
+        "A softmax or a reduction may not build when it is fused with a bucket's mask, as in attention that has a "
+        "mask of its own.",
+        examples.twice_masked,
+        shown=True,
+    ),
     "SELECTED_MASK": Quirk(
         ("1.4",),
         "If attention's bias selects between two constants, TensorRT adds seven kernels that look for tiles to skip. "
@@ -167,6 +174,11 @@ QUIRKS = {
     "RESHAPING_LEAKS": Quirk(
         ("1.4",),
         "Each change of shape takes host memory until the context is freed, and each context loses some for good.",
+    ),
+    "COSTLY_CONTEXTS": Quirk(
+        ("1.4",),
+        "On a host with 16 cores, each execution context makes 128 CUDA streams, which take 72 MiB of GPU memory and "
+        "most of its tenth of a second. No documented setting changes that.",
     ),
     "LOADING_CAPTURES": Quirk(
         ("1.4",),
