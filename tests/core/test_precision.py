@@ -28,6 +28,26 @@ def test_products_narrow_and_the_interface_does_not(precision, dtype):
     assert product_types(fast) == [dtype, dtype]
 
 
+@pytest.mark.parametrize("shapes", [None, ["1..4,3,8..16,8"]])
+@pytest.mark.parametrize(
+    ("classes", "precision", "types"),
+    [(10, "fp16", ["float32"] * 2), (70_000, "fp16", ["float16"] * 2), (10, "bf16", ["bfloat16"] * 2)],
+)
+def test_a_small_head_on_pooled_rows_sums_in_float32(classes, precision, types, shapes):
+    body = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = nn.Sequential(*body, nn.Linear(16, 64), nn.Hardswish(), nn.Linear(64, classes)).eval()
+    fast = check(model, sample(2, 3, 8, 8), shapes=shapes, precision=precision, float32=TOLERANCE[torch.bfloat16])
+    assert product_types(fast) == types
+    assert [layer.outputs[0].dtype != "float32" for layer in layers_of(fast, layers.Conv)] == [True]
+
+
+def test_a_gate_on_pooled_rows_is_no_head():
+    gate, project = nn.Linear(8, 8), nn.Linear(8, 8)
+    model = Fn(lambda x: project(x * gate(x.mean(1)).sigmoid()[:, None]))
+    model.layers = nn.ModuleList([gate, project]).eval()
+    assert product_types(check(model, sample(2, 9, 8), precision="fp16", float32=HALF)) == ["float16"] * 2
+
+
 def test_what_would_overflow_float16_stays_wide():
     def model(x, w):
         h = F.linear(x, w)  # About 3000.

@@ -5,7 +5,7 @@
 Matrix products, convolutions and embeddings narrow their operands. Ops that cannot grow a value by
 much then stay narrow while all their operands are. Everything else, and whatever follows a cast to
 float32 in the model, is float32 until the next product. Converters keep norms, softmax and
-reductions float32 inside whatever type they are given.
+reductions float32 inside whatever type they are given. A small head stays float32 too (`heads`).
 
 Coordinates are the exception. A network predicts a small offset, which arithmetic with a grid or a
 stride turns into a position, and float16 holds a position past 512 only to half a pixel. A last
@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from stretto.graph.aten import AtenGraph, Node, Origin, Var, leaves, map_leaves
+from stretto.graph.passes.heads import head_of
 from stretto.graph.sizes import Expr
 
 aten = torch.ops.aten
@@ -186,7 +187,10 @@ def _is_tiny(number: Any, dtype: torch.dtype) -> bool:
 
 
 def lower_precision(graph: AtenGraph, dtype: torch.dtype, stays_wide: Callable[[Node], bool]) -> AtenGraph:
-    narrowing = _Narrowing(dtype, stays_wide, _possible_positions(graph))
+    head = head_of(graph) if dtype == torch.float16 else set()
+    narrowing = _Narrowing(
+        dtype, lambda node: stays_wide(node) or not head.isdisjoint(node.outputs), _possible_positions(graph)
+    )
     for node in graph.nodes:
         narrowing.rewrite(node)
 

@@ -87,6 +87,7 @@ QUIRKS = {
         "Elementwise work may be done again for each layer that reads it, and round otherwise, so that no element "
         "equals the maximum.",
     ),
+    "HALF_SUMS": Quirk(("1.4",), "Products in float16 are added up in float16, even between casts to float32."),
     # The build fails.
     "NESTED_BRANCH": Quirk(
         ("1.4", "1.7"), "When sizes vary, a branch inside a branch does not build.", examples.nested_branch, shown=True
