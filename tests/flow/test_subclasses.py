@@ -225,11 +225,13 @@ def test_a_layer_that_is_left_to_pytorch_keeps_its_integers():
 def test_the_back_end_compiles_them_and_sees_a_change(kind):
     torch.compiler.reset()
     model, x = by_hand() if kind == "by hand" else with_torchao(kind), sample(3, 128)
+    # torchao scales a row's largest element to 127.5 steps. Were it negative, the scale's last bit would round it.
+    x[:, 0] = 5
     fast = torch.compile(model, backend=backend, options={"fallback": False})
     with torch.no_grad():
-        assert_same(fast(x), model(x), 2e-3 + TF32)
+        assert_same(fast(x), model(x), TF32)
         getattr(model[0].weight, model[0].weight.__tensor_flatten__()[0][1]).data.mul_(3)
-        assert_same(fast(x), model(x), 2e-3 + TF32)
+        assert_same(fast(x), model(x), TF32)
 
 
 class Sealed(torch.Tensor):

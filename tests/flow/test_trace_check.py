@@ -325,6 +325,21 @@ def test_an_index_is_tried_on_the_cpu_first(name):
         sandbox._rehearse(Node(op, full_arguments(op, args, {}), (), Origin("")))
 
 
+TRUSTING = {
+    "pivots": lambda x, places: torch.linalg.ldl_solve(x, places.int(), x),
+    "offsets": lambda x, places: torch.segment_reduce(x, "sum", offsets=places, unsafe=True),
+    "coordinates": lambda x, places: torch.sparse_coo_tensor(places[None], x[0], (3,), check_invariants=False),
+    "rows": lambda x, places: torch.sparse_csr_tensor(places, places, x[0], (2, 3), check_invariants=False),
+}
+
+
+@pytest.mark.parametrize("name", TRUSTING)
+def test_an_op_that_trusts_its_integers_is_not_run(name):
+    x, places = torch.eye(3), torch.tensor([1, 2, 2])
+    with pytest.raises(sandbox.Inconclusive), sandbox.Sandbox(100):
+        TRUSTING[name](x, places)
+
+
 @pytest.mark.parametrize("offsets", [[0, 1, 0], [1, 1, 2], [0, 1, 4]])
 def test_bags_that_a_gpu_would_assert_on_are_not_run(offsets):
     def rehearse(starts):

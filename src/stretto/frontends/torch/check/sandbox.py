@@ -22,6 +22,11 @@ _ASSERTING = (
     aten._assert_async, aten.bernoulli, aten.bernoulli_, aten.binary_cross_entropy, aten.multinomial, aten.poisson,
     aten.fake_quantize_per_channel_affine_cachemask, aten.masked_scatter, aten.masked_scatter_, aten.normal,
 )  # fmt: skip
+_TRUSTING = (
+    aten.linalg_ldl_solve, aten.segment_reduce, aten._sparse_coo_tensor_with_dims_and_tensors,
+    aten.sparse_compressed_tensor,
+)  # fmt: skip
+"""These use integer operands as addresses without checking them, so made-up ones would corrupt memory."""
 
 
 class Inconclusive(BaseException):
@@ -62,11 +67,13 @@ class Sandbox(compat.TorchDispatchMode):
         if not op.name().startswith(_KNOWN):
             self.foreign.add(op)
             return _stand_in(op, call.args, tensors)
+        if op.overloadpacket in _TRUSTING:
+            raise Inconclusive
         self._save_written(call)
         self.draws += call.random
         if call.random and self.seeded is None and torch.initial_seed() != SEED:
             self.seeded = users_line(sys._getframe())
-        if any(x.is_cuda for x in tensors):
+        if op.overloadpacket in _EMBEDDINGS or any(x.is_cuda for x in tensors):
             _rehearse(call)
         result = op(*args, **(kwargs or {}))
         if op.overloadpacket in _UNSET:
