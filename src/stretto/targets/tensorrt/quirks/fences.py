@@ -77,7 +77,7 @@ def fenced(graph: Graph) -> Graph:
 
 
 def kept_apart(graph: Graph) -> Graph:
-    """With each softmax and reduction cut off from what comes before, for a bucket that has failed (`MASKED_FUSIONS`)."""
+    """With each softmax and reduction cut off from its operand, for a bucket that has failed (`MASKED_FUSIONS`)."""
     made: list[Layer] = []
     for layer in graph.layers:
         if not isinstance(layer.op, layers.Softmax | layers.Reduce):
