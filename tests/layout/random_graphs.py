@@ -89,6 +89,8 @@ def random_program(rng, calls):
         whole, rank = exact[i] and exact[j], runs[0][i].ndim
         expression = rng.choice([text for text in EXACT + ROUNDED + DISCONTINUOUS * whole if text.strip()])
         arguments = i, j, rng.randrange(-rank, rank), rng.randrange(rank), rng.randint(1, 3)
+        if not whole and ">" in expression:  # A comparison is discontinuous too.
+            continue
         try:
             results = [step(expression.strip(), values, *arguments) for values in runs]
         except (RuntimeError, IndexError, ValueError):

@@ -49,6 +49,8 @@ class Watch:
         self._copies: list[Any] = []
         self._slots: list[tuple[Any, Any, Any]] = []
         self._uses = -1
+        self._lent: tuple[list[torch.Tensor], list[int]] = [], []
+        """The aliases of weights that were alive when `.data` was last used, and their versions then."""
         self._visit("", module, 0)
         self._owners, self._keys, self._values = ([slot[column] for slot in self._slots] for column in range(3))
         self._tracked = list(dict.fromkeys(self.tensors.values()))
@@ -69,10 +71,13 @@ class Watch:
         if not all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values)):
             return True
         if self._uses != (uses := Tracked.uses):
+            lent = [entry for t in self._tracked for entry in t.lent]
             if [t.hidden_writes() for t in self._tracked] != self._hidden:
                 return True
-            self._uses = -1 if any(t.lent for t in self._tracked) else uses
-        return False
+            self._lent = [same for _, same, _ in lent], [seen for _, _, seen in lent]
+            self._uses = uses
+        aliases, versions = self._lent
+        return compat.versions(aliases) != versions
 
     def wanted_gradients(self) -> tuple[bool, ...]:
         return tuple(map(_WANTS_GRADIENT, self.parameters))
