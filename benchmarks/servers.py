@@ -22,8 +22,11 @@ def _examples(workload):
 
 def eager(model, workload):
     torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a plan at each new shape, which takes longer than a call.
-    model = model.half().to(memory_format=torch.channels_last)
-    return torch.autocast(DEVICE, torch.float16)(model.forward) if workload.in_float32 else model
+    if not workload.in_float32:
+        return model.half().to(memory_format=torch.channels_last)
+    # A flat graph does not pay for interpreting Paddle's ops. Channels last would cost a second at each new shape.
+    graph = exported(torch.nn.Sequential(model), workload, _examples(workload)[0]).module(check_guards=False).half()
+    return lambda x: graph(x.half())
 
 
 def eager_seen(model, workload, requests):

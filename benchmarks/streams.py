@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from benchmarks import servers
-from benchmarks.timing import DEVICE, gpu_mebibytes, platform, relative_error, synchronize, timed, worst
+from benchmarks.timing import DEVICE, GPU, gpu_mebibytes, platform, relative_error, synchronize, timed, worst
 from benchmarks.workers import workers
 from benchmarks.workloads import WORKLOADS
 
@@ -114,12 +114,22 @@ class Contender:
         return times, results, gpu_mebibytes()
 
     def go_on(self, seconds):
-        """Further requests, for long enough that Stretto adds buckets for them."""
-        times, end, before = [], time.perf_counter() + seconds, len(self.call.report.buckets)
-        while time.perf_counter() < end:
-            times.append(timed(self.call, self.workload.request("later", len(times)))[1])
-        added = len(self.call.report.buckets) - before
-        return {"later": {"requests": len(times), "added": added, "slowest": sorted(times)[:-6:-1]}}
+        """Further requests: of all shapes for half of the time, and then of one, until Stretto adds a bucket for it."""
+        from stretto.compiled import runner_of
+
+        times, start, refiner = [], time.perf_counter(), runner_of(self.call).refiner
+
+        def serve(number):
+            times.append(timed(self.call, self.workload.request("later", number))[1])
+
+        while time.perf_counter() < start + seconds / 2:
+            serve(len(times))
+        before = refiner.added
+        while time.perf_counter() < start + seconds and refiner.added == before:
+            serve(0)
+        for _ in range(self.count):
+            serve(0)
+        return {"later": {"requests": len(times), "added": refiner.added, "slowest": sorted(times)[:-6:-1]}}
 
     def save(self, path):
         self.call.save(path)
@@ -286,7 +296,7 @@ def main():
             row |= measure(worker, expected[workload], workloads[workload].tolerance)
             if name == "stretto" and (workload, "loaded") in rows:
                 row |= worker.ask("save", path, seconds=SPARE_SECONDS) or {}
-            if name == "loaded" and workload == options.workloads[0] and options.go_on:
+            if name == "loaded" and workload == options.workloads[0] and options.go_on and GPU:
                 row |= worker.ask("go_on", options.go_on, seconds=options.go_on + SPARE_SECONDS) or {}
             worker.close()
             row["failure"] = worker.failure

@@ -204,9 +204,12 @@ def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -
     wanted = _wanted(tables, listed, covers)
     makers = {table: BucketMaker(table) for table in wanted}
     found = [(table, makers[table].cached(bucket)) for table, buckets in wanted.items() for bucket in buckets]
+    is_new = not all(makers[table].is_ready(bucket) for table, bucket in found)
     failures = _add(found, makers, cautious=False)
     again = [(table, bucket) for table, bucket, _ in failures if table.has_layers]
     failures = [failure for failure in failures if not failure[0].has_layers] + _add(again, makers, cautious=True)
     for table in tables:
         _try_dynamic_engine(table)
+    if is_new and tables[0].site.gpu is not None:  # The evaluator may have taken gigabytes for the trials.
+        torch.cuda.empty_cache()
     return [f"The bucket for {describe(bucket.ranges)} is left out, as {reason}" for _, bucket, reason in failures]

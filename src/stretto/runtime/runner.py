@@ -1,5 +1,6 @@
 """Takes a call apart, picks the variant for its sizes and the workspace for its stream, and runs it."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -89,6 +90,8 @@ class Runner:
                 list(self.tables.values()), program.listed, by_default or bool(program.buckets)
             )
             self._latest = self._new_copy(warm=True)
+        if self._on_gpu and any(len(table.entries) > 1 for table in self.tables.values()):
+            gc.collect()  # A full collection is due after so many new objects, and would stop some call for 0.1 s.
 
     def __del__(self) -> None:
         with suppress(Exception):  # CUDA may be gone already, at exit.

@@ -22,7 +22,8 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._items: OrderedDict[object, Any] = OrderedDict()
-        self._misses: dict[object, tuple[int, int]] = {}
+        self._misses: dict[int, tuple[int, int]] = {}
+        """By hash. Keeping the keys would bring on Python's full collections, which stop a call for 0.1 s."""
         self._clock = self._evictions = 0
 
     def get(self, key: object) -> Any:
@@ -36,12 +37,12 @@ class GraphCache:
         if len(self._misses) >= MAX_COUNTED:
             self._misses.clear()
         self._clock += 1
-        count, last = self._misses.pop(key, (0, 0))
+        count, last = self._misses.pop(hashed := hash(key), (0, 0))
         count = count + 1 if self._clock - last <= within else 1
         # When more keys are in use than fit, wait longer each time, or recording never ends.
         if count >= (patience + 1) << self._evictions:
             return True
-        self._misses[key] = count, self._clock
+        self._misses[hashed] = count, self._clock
         return False
 
     def put(self, key: object, item: Any) -> None:
