@@ -24,7 +24,8 @@ def eager(model, workload):
     torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a plan at each new shape, which takes longer than a call.
     if not workload.in_float32:
         return model.half().to(memory_format=torch.channels_last)
-    # A flat graph does not pay for interpreting Paddle's ops. Channels last would cost a second at each new shape.
+    torch.backends.cudnn.enabled = False  # On this model it takes seconds at each new shape.
+    # A flat graph does not pay for interpreting Paddle's ops.
     graph = exported(torch.nn.Sequential(model), workload, _examples(workload)[0]).module(check_guards=False).half()
     return lambda x: graph(x.half())
 
