@@ -120,7 +120,8 @@ class Contender:
         times, start, refiner = [], time.perf_counter(), runner_of(self.call).refiner
 
         def serve(number):
-            times.append(timed(self.call, self.workload.request("later", number))[1])
+            stage = "loading a bucket" if refiner.for_caller else "beside the background work" * refiner.is_working
+            times.append((timed(self.call, self.workload.request("later", number))[1], len(times), stage))
 
         while time.perf_counter() < start + seconds / 2:
             serve(len(times))
@@ -227,8 +228,8 @@ def summarize(rows):
                 + (f"; file of {row['file_mib']:.0f} MiB" if "file_mib" in row else "")
             )
             if later := row.get("later"):
-                slowest = ", ".join(f"{each:.1f}" for each in later["slowest"])
-                print(f"{start}: {later['requests']} more calls added {later['added']} buckets; slowest {slowest} ms")
+                slowest = "; ".join("{:.1f} ms at call {} {}".format(*each).strip() for each in later["slowest"])
+                print(f"{start}: {later['requests']} more calls added {later['added']} buckets; slowest {slowest}")
         elif "mean" in ours:
             ratios = ", ".join(f"{field} {row[field] / ours[field]:.2f}x" for field in ("mean", "p50", "p99"))
             print(f"{start}, over Stretto: {ratios}", "" if row["right"] and ours["right"] else "(WRONG results)")

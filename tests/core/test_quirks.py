@@ -3,11 +3,13 @@
 import io
 import math
 import re
+import zlib
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import stretto
 from stretto.compiled import runner_of
@@ -19,6 +21,7 @@ from stretto.targets.tensorrt.build.network import Network
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels
+from stretto.targets.tensorrt.quirks.lost_copies import loses_a_copy
 from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
 from stretto.targets.tensorrt.quirks.table import QUIRKS
 from stretto.targets.tensorrt.quirks.widening import widened_in_turn
@@ -71,6 +74,23 @@ def test_the_example_of_a_narrowed_product_is_fenced_only_with_the_workaround():
     graph = EXAMPLES["NARROWED_PRODUCT"].graph
     assert b"Gath" in processes.build(graph, library.RTX)
     assert b"Gath" not in as_written(graph)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("shapes", [None, ["1,2,3..8", "1,2,1"]])
+def test_a_plan_that_loses_a_copy_is_built_again(shapes):
+    def model(other, x):
+        pooled, rest = F.avg_pool1d(x, 3, 2, 1, count_include_pad=False), x % 3
+        longer, both = F.interpolate(rest, scale_factor=3.5), torch.cat([rest, rest], -1)
+        filled = both.index_fill(1, torch.zeros_like(both.flatten()[:1]).long(), 1)
+        turned, largest = both.mT, longer.topk(1, 0).values
+        return pooled, rest, longer, other.clone(), both, filled, turned, largest, -turned, -turned + 2
+
+    fast = check(model, (torch.ones(1, 2, 4), torch.tensor([[[-1.0], [4]]])), shapes=shapes, buckets=True)
+    (table,) = runner_of(fast).tables.values()
+    assert loses_a_copy(*processes.each([partial(jobs.write_plan, graph=table.step.graph)], library.RTX, 0))
+    assert len(table.buckets) == bool(shapes)
+    assert not any(map(loses_a_copy, [bytes(table.step.plan), *(zlib.decompress(b.plan) for b in table.buckets)]))
 
 
 def fused_casts(plan):

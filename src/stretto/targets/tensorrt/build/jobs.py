@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import stretto.targets.tensorrt.build.emitters  # noqa: F401 (registers them)
@@ -18,6 +19,7 @@ from stretto.targets.tensorrt.library import Library, capability
 from stretto.targets.tensorrt.padding import NoRule, padded
 from stretto.targets.tensorrt.padding.weights import with_weights_as_inputs
 from stretto.targets.tensorrt.quirks.fences import fenced, kept_apart
+from stretto.targets.tensorrt.quirks.lost_copies import with_no_lost_copy
 from stretto.targets.tensorrt.quirks.rounding import with_rounded_operands
 from stretto.targets.tensorrt.quirks.widening import widened_in_turn
 from stretto.targets.tensorrt.step import Bucket, SharedWeight
@@ -123,7 +125,9 @@ def build_bucket(
                 plan = zlib.decompress(bucket.plan)
             else:
                 static = with_rounded_operands(padded(graph, bucket.ranges, true))
-                plan = _plan(bench, kept_apart(static) if cautious else static, shared)
+                plan = with_no_lost_copy(
+                    partial(_plan, bench, shared=shared), kept_apart(static) if cautious else static
+                )
         except (NoRule, Unsupported, MalformedLayer, ZeroDivisionError) as error:
             raise BuildError(f"its layers do not fit together at these sizes ({error})") from error
     if opened:

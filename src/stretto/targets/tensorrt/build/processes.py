@@ -22,6 +22,7 @@ from stretto.targets.tensorrt.build import jobs
 from stretto.targets.tensorrt.build.messages import send
 from stretto.targets.tensorrt.layers.graph import Graph
 from stretto.targets.tensorrt.quirks.confused_kernels import confused_kernels, unfused
+from stretto.targets.tensorrt.quirks.lost_copies import with_no_lost_copy
 
 _SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=65535:glibc.malloc.hugetlb=1"}
 """For a build process. NumPy's idle threads would spin on every core, and a third of a build is spent on memory."""
@@ -161,10 +162,13 @@ def _on_kept_worker(job: Job, module: str, gpu: int, seconds: float) -> Any:
 
 
 def _build(graph: Graph, module: str, gpu: int = 0, names: dict[str, str] | None = None) -> bytes:
-    plan = _on_kept_worker(partial(jobs.write_plan, graph=graph, names=names), module, gpu, MAX_ENGINE_SECONDS)
-    if isinstance(plan, StrettoError):
-        raise plan
-    return plan  # type: ignore[no-any-return]
+    def once(graph: Graph) -> bytes:
+        plan = _on_kept_worker(partial(jobs.write_plan, graph=graph, names=names), module, gpu, MAX_ENGINE_SECONDS)
+        if isinstance(plan, StrettoError):
+            raise plan
+        return plan  # type: ignore[no-any-return]
+
+    return with_no_lost_copy(once, graph)
 
 
 @contextlib.contextmanager

@@ -56,6 +56,11 @@ QUIRKS = {
         examples.rejoined_output,
         shown=True,
     ),
+    "LOST_COPY": Quirk(
+        ("1.4", "1.7"),
+        "A copy of an input into another layout may be fused into a kernel that never stores it, so that later kernels "
+        "read stale memory. It happens at fixed sizes too.",
+    ),
     "STALE_BRANCH": Quirk(
         ("1.4",), "When sizes vary, a branch can run at the sizes of an earlier call.", examples.stale_branch
     ),
