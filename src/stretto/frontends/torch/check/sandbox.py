@@ -22,6 +22,8 @@ _ASSERTING = (
     aten._assert_async, aten.bernoulli, aten.bernoulli_, aten.binary_cross_entropy, aten.multinomial, aten.poisson,
     aten.fake_quantize_per_channel_affine_cachemask, aten.masked_scatter, aten.masked_scatter_, aten.normal,
 )  # fmt: skip
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.convolution.default)
+_HALVES = (torch.float16, torch.bfloat16)
 _TRUSTING = (
     aten.linalg_ldl_solve, aten.segment_reduce, aten._sparse_coo_tensor_with_dims_and_tensors,
     aten.sparse_compressed_tensor,
@@ -75,7 +77,8 @@ class Sandbox(compat.TorchDispatchMode):
             self.seeded = users_line(sys._getframe())
         if op.overloadpacket in _EMBEDDINGS or any(x.is_cuda for x in tensors):
             _rehearse(call)
-        result = op(*args, **(kwargs or {}))
+        slow = op in _PRODUCTS and all(x.is_cpu and x.dtype in _HALVES and x.dtype == args[0].dtype for x in tensors)
+        result = _in_float32(op, args, kwargs or {}) if slow else op(*args, **(kwargs or {}))
         if op.overloadpacket in _UNSET:
             result.zero_()
         self._made |= set(map(compat.storage_id, _tensors(result))) - set(map(compat.storage_id, tensors))
@@ -107,8 +110,13 @@ def _control(op: Any, *args: Any) -> Any:
     return tuple(carried)
 
 
-def _moved(args: tuple[Any, ...], device: str) -> Any:
-    return map_leaves(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x, args)
+def _moved(args: tuple[Any, ...], to: str | torch.dtype) -> Any:
+    return map_leaves(lambda x: x.to(to) if isinstance(x, torch.Tensor) else x, args)
+
+
+def _in_float32(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Most CPUs multiply half types ten times more slowly, and sum them in float32 anyway."""
+    return op(*_moved(args, torch.float32), **kwargs).to(args[0].dtype)
 
 
 def _stand_in(op: Any, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> Any:
