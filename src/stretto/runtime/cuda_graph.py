@@ -32,8 +32,8 @@ def ignore_captures() -> None:
     _checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
 
 
-def capture_stream(device: int, owner: object) -> torch.cuda.Stream:
-    """A stream to record on, which is `owner`'s for as long as that lives.
+def own_stream(device: int, owner: object) -> torch.cuda.Stream:
+    """A stream that is `owner`'s alone for as long as that lives.
 
     PyTorch keeps cuBLAS's scratch memory by stream, for good. So graphs that may overlap need different streams, and
     a stream is passed on rather than destroyed.

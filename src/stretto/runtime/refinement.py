@@ -15,6 +15,7 @@ from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph.sizes import Point
 from stretto.program.report import describe
 from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_left
+from stretto.runtime.cuda_graph import own_stream
 from stretto.runtime.ladder import SAMPLES
 from stretto.runtime.plans import Plan
 from stretto.runtime.table import BucketTable
@@ -143,7 +144,8 @@ class Refiner:
     def _adopt(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
         point, device = table.ladder.inside(bucket.ranges), table.site.device
         try:
-            with torch.cuda.device(device), torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            # PyTorch's first stream makes a whole pool of them, and no other thread runs meanwhile.
+            with torch.cuda.device(device), torch.cuda.stream(stream := own_stream(device.index, owner=maker)):
                 plan = Plan.of_bucket(table.step, bucket.ranges, loaded, table.site.weights)
                 serving = partial(table.plan_for, point)
                 if not maker.is_ready(bucket) and is_wrong(plan, point, device, serving, evaluates=False):

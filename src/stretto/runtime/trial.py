@@ -70,8 +70,9 @@ def is_wrong(plan: Plan, point: Point, device: torch.device, other: Callable[[],
     """Whether `plan` is far from the evaluator where the `other` plan is not, which rounding cannot explain.
 
     Unless it `evaluates`, the other plan is taken to be right. That is quicker, and needs no weights from the host.
+    PyTorch's part then runs on the CPU, as loading a kernel for the first time would hold up the application's calls.
     """
-    graph, generator = plan.graph, torch.Generator(device).manual_seed(0)
+    graph, generator = plan.graph, torch.Generator(device if evaluates else "cpu").manual_seed(0)
     if graph.has_control_flow:  # A loop might never end.
         return False
     try:
@@ -82,7 +83,8 @@ def is_wrong(plan: Plan, point: Point, device: torch.device, other: Callable[[],
         return False
     if not any(x.numel() for x in expected):
         return False
-    found, suspect = list(map(relative_error, _run(plan, inputs, point, device), expected)), SUSPECT[_rounds(graph)]
+    pairs, suspect = zip(_run(plan, inputs, point, device), expected, strict=True), SUSPECT[_rounds(graph)]
+    found = [relative_error(ours.to(generator.device), theirs.to(generator.device)) for ours, theirs in pairs]
     if max(found) <= suspect or not evaluates:
         return max(found) > suspect
     second = map(relative_error, _run(other(), inputs, point, device), expected)

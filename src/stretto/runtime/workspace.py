@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stretto import compat
-from stretto.runtime.cuda_graph import capture_stream
+from stretto.runtime.cuda_graph import own_stream
 
 MAX_GRAPHS = 24
 """How many CUDA graphs are kept for shapes and addresses that come back. Each bucket's own is kept besides."""
@@ -70,7 +70,7 @@ class Workspace:
 
     @cached_property
     def capture_stream(self) -> torch.cuda.Stream:
-        return capture_stream(self.index, owner=self)
+        return own_stream(self.index, owner=self)
 
     @property
     def bytes_held(self) -> int:
