@@ -23,15 +23,20 @@ def _matches(pattern: re.Pattern[bytes], start: bytes, plan: bytes) -> Iterator[
             yield found
 
 
+def _unwritten(call: re.Match[bytes], source: re.Match[bytes]) -> set[bytes]:
+    """The results for later kernels that this one never names. One that it updates in place is an argument twice."""
+    arguments, parameters = call[2].split(), re.findall(rb"(\w+)\s*(?:,|$)", source[2])
+    if len(arguments) != len(parameters):
+        return set()
+    words = set(re.findall(rb"\w+", source[3]))
+    used = {argument for argument, name in zip(arguments, parameters, strict=True) if name in words}
+    return {result for result in call[3].split() if result.startswith(b'"__myln_k_arg') and result not in used}
+
+
 def loses_a_copy(plan: bytes) -> bool:
     calls = {call[1]: call for call in _matches(_CALL, b"function={ name=__myl_", plan)}
-    for source in _matches(_SOURCE, b'extern "C" __global__ void ', plan):
-        parameters = re.findall(rb"(\w+)\s*(?:,|$)", source[2])
-        if (call := calls.get(source[1])) and len(arguments := call[2].split()) == len(parameters):
-            used, results = set(re.findall(rb"\w+", source[3])), call[3].split()
-            if any(x in results and name not in used for x, name in zip(arguments, parameters, strict=True)):
-                return True
-    return False
+    sources = _matches(_SOURCE, b'extern "C" __global__ void ', plan)
+    return any(b"move_" in x[3] and x[1] in calls and _unwritten(calls[x[1]], x) for x in sources)
 
 
 def _with_inputs_copied(graph: Graph) -> Graph:
