@@ -29,15 +29,15 @@ def _rows(node: Node) -> Size:
 
 def head_of(graph: AtenGraph) -> set[Var]:
     """The results of the head's products."""
-    products = [node for node in graph.nodes if calls(node, *_CONVOLUTIONS, *_MATRICES)]
+    rows = {node: _rows(node) for node in graph.nodes if calls(node, *_CONVOLUTIONS, *_MATRICES)}
     batches = {var.shape[0] for var in graph.inputs if var and var.rank}
-    most = max((sizes.tuned(_rows(node)) for node in products), default=0)
+    most = max(map(sizes.tuned, rows.values()), default=0)
     before_body, head, weights = set[Var](), set[Var](), 0
     for node in reversed(graph.nodes):
         in_body = not before_body.isdisjoint(node.outputs)
-        if not in_body and calls(node, *_CONVOLUTIONS, *_MATRICES):
+        if not in_body and node in rows:
             held = sum(var.data.numel() for var in node.inputs if var.data is not None)
-            pooled = _rows(node) in batches and sizes.tuned(_rows(node)) * MIN_POOLED <= most
+            pooled = rows[node] in batches and sizes.tuned(rows[node]) * MIN_POOLED <= most
             in_body = not (pooled and held and weights + held <= MAX_WEIGHTS)
             if not in_body:
                 head.update(node.outputs)

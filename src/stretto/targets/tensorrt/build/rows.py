@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from stretto.graph.sizes import Shape
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import HALVES
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, needed_layers
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, append_layer, needed_layers
 
 _ELEMENTWISE = (layers.Cast, layers.Unary, layers.Binary, layers.Activation, layers.Select)
 _SWAP = layers.Transpose((1, 0, 2))
@@ -32,8 +32,7 @@ class _Flattening:
         self.origin = ""
 
     def add(self, op: Op, *inputs: Tensor) -> Tensor:
-        self.made.append(Layer.of(op, inputs, self.origin))
-        return self.made[-1].outputs[0]
+        return append_layer(self.made, self.origin, op, *inputs)
 
     def matrix(self, x: Tensor, leading: Shape, swapped: bool) -> Tensor:
         """`x`, broadcast to the `leading` axes, as rows."""

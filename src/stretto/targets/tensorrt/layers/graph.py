@@ -190,6 +190,12 @@ def is_reachable(size: Any) -> bool:
     return bool(largest < 2**63)
 
 
+def append_layer(made: list[Layer], origin: str, op: Op, *inputs: Tensor) -> Tensor:
+    """The result of a new last layer."""
+    made.append(Layer.of(op, inputs, origin))
+    return made[-1].outputs[0]
+
+
 def needed_layers(layers: Sequence[Layer], outputs: Iterable[Tensor]) -> tuple[Layer, ...]:
     """Those of `layers` that `outputs` depend on, in order."""
     wanted, kept = set(outputs), []

@@ -11,7 +11,7 @@ from stretto.graph.sizes import Point, Size, Symbol
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers import control
 from stretto.targets.tensorrt.layers.dtypes import DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, append_layer
 
 _N = Symbol("n", 1, 9, 3)
 
@@ -37,8 +37,7 @@ class _Sketch:
         return self.inputs[-1]
 
     def __call__(self, op: Op, *inputs: Tensor) -> Tensor:
-        self.made.append(Layer.of(op, inputs, "example"))
-        return self.made[-1].outputs[0]
+        return append_layer(self.made, "example", op, *inputs)
 
     def constant(self, dtype: DType, values: Any) -> Tensor:
         if dtype == DType.BFLOAT16:  # NumPy has none. It is the upper half of a float32.

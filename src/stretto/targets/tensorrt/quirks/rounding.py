@@ -1,12 +1,13 @@
 """Rounds the operands of float32 convolutions to TF32, so that a kernel has nothing to cut (`TRUNCATED_OPERANDS`)."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, append_layer
 
 _DROPPED_BITS = 13
 _LARGEST = 1e37
@@ -15,10 +16,7 @@ _LARGEST = 1e37
 def _rounded(x: Tensor, origin: str) -> list[Layer]:
     """Layers whose last gives `x` without its low bits, which a sum with a large multiple of it rounds away."""
     made: list[Layer] = []
-
-    def emit(op: Op, *inputs: Tensor) -> Tensor:
-        made.append(Layer.of(op, inputs, origin))
-        return made[-1].outputs[0]
+    emit = partial(append_layer, made, origin)
 
     def with_number(function: str, a: Tensor, number: float) -> Tensor:
         data = np.array([number], np.float32).view(np.uint8)

@@ -5,13 +5,14 @@ other operand is added to that range.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from stretto.graph import sizes
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import INTEGERS, DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor, needed_layers
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, append_layer, needed_layers
 
 MIN_BYTES = 1 << 14
 """Of a weight as it is stored. Smaller ones take too little room to matter."""
@@ -20,11 +21,7 @@ MIN_BYTES = 1 << 14
 def _zero_after(x: Tensor, origin: str) -> list[Layer]:
     """Layers whose last gives a zero for any `x`, in a way that TensorRT does not see through."""
     made: list[Layer] = []
-
-    def emit(op: Op, *inputs: Tensor) -> Tensor:
-        made.append(Layer.of(op, inputs, origin))
-        return made[-1].outputs[0]
-
+    emit = partial(append_layer, made, origin)
     first = emit(layers.Reshape((1,)), emit(layers.Slice((0,) * x.rank, (1,) * x.rank, (1,) * x.rank), x))
     zero = emit(layers.Constant(x.dtype, (1,), np.zeros(4 if x.dtype == DType.FLOAT32 else 2, np.uint8)))
     sides = [emit(layers.Binary(function), first, zero) for function in ("greater", "less")]
@@ -54,8 +51,9 @@ def widened_in_turn(graph: Graph) -> Graph:
         if varying.isdisjoint(inputs):
             if isinstance(op, layers.Iota) or not ranged.keys().isdisjoint(inputs):
                 ranged |= dict.fromkeys(layer.outputs, layer)
-            small = isinstance(op, layers.Constant) and op.dtype in INTEGERS and np.prod(op.shape) * 4 >= MIN_BYTES
-            stored.update(layer.outputs if small or not stored.isdisjoint(inputs) else ())
+            # By its shape, as a bucket is built without the elements of its weights.
+            packed = isinstance(op, layers.Constant) and op.dtype in INTEGERS and np.prod(op.shape) * 4 >= MIN_BYTES
+            stored.update(layer.outputs if packed or not stored.isdisjoint(inputs) else ())
             made.append(layer)
             continue
         varying.update(layer.outputs)
