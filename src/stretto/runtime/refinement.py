@@ -15,7 +15,7 @@ from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph.sizes import Point
 from stretto.program.report import describe
 from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_left
-from stretto.runtime.cuda_graph import own_stream
+from stretto.runtime.cuda_graph import ignore_captures, own_stream
 from stretto.runtime.ladder import SAMPLES
 from stretto.runtime.plans import Plan
 from stretto.runtime.table import BucketTable
@@ -139,7 +139,13 @@ class Refiner:
         if loaded.refused_kernels:  # Compiling them again records too.
             self._adopt(table, maker, bucket, loaded)
         else:  # Python waits for this thread when it exits, since TensorRT would crash.
-            threading.Thread(target=self._working_on(self._adopt, table, maker, bucket, loaded), daemon=False).start()
+            job = self._working_on(self._adopt_aside, table, maker, bucket, loaded)
+            threading.Thread(target=job, daemon=False).start()
+
+    def _adopt_aside(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
+        with torch.cuda.device(table.site.device):
+            ignore_captures()
+        self._adopt(table, maker, bucket, loaded)
 
     def _adopt(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
         point, device = table.ladder.inside(bucket.ranges), table.site.device
