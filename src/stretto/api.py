@@ -68,6 +68,7 @@ def compile(  # noqa: A001
     specialize: bool | Sequence[Mapping[str, int]] = True,
     cache: CacheOption = True,
     buckets: bool | None = None,
+    kernels: bool = True,
 ) -> CompiledModule:
     """Compile a model to TensorRT engines. The model itself is not changed.
 
@@ -91,12 +92,15 @@ def compile(  # noqa: A001
         cache: Where to keep engines and kernels for next time: True for the usual folder, False, or a folder.
         buckets: Whether to cover the range with static engines, to which calls are padded. By default they are
             built now if there is a GPU, and else when the saved model is first loaded on one.
+        kernels: If False, use none of Stretto's own GPU kernels, which need Triton. `fallback=False` implies that.
 
     Raises:
         StrettoError: With the cause and what to do about it.
     """
     in_pytorch, in_fp32 = paddle.by_weights(in_pytorch, model), paddle.by_weights(in_fp32, model)
-    options = Options(precision_of(precision), fallback, names_of(in_pytorch, model), names_of(in_fp32, model))
+    options = Options(
+        precision_of(precision), fallback, names_of(in_pytorch, model), names_of(in_fp32, model), kernels=kernels
+    )
     _check_early(options, calibration is not None, tune)
     check_buckets(buckets, specialize)
     store = open_cache(cache)

@@ -64,6 +64,7 @@ def compile_(
     ] = None,
     tune: Annotated[bool, Option(help="Time other ways to run it on this GPU, and keep the fastest.")] = False,
     fallback: Annotated[bool, Option(help="Let PyTorch run the ops that TensorRT cannot.")] = True,
+    kernels: Annotated[bool, Option(help="Let Stretto's own GPU kernels run what they run faster.")] = True,
     in_pytorch: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule for PyTorch.")] = None,
     in_fp32: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule not to narrow.")] = None,
     specialize: Annotated[
@@ -86,6 +87,7 @@ def compile_(
             "calibration": calibration,
             "tune": tune,
             "fallback": fallback,
+            "kernels": kernels,
             "cache": cache,
             "buckets": buckets,
         }

@@ -74,9 +74,17 @@ class Options:
     in_fp32: tuple[str, ...] = ()
     flipped: tuple[str, ...] = ()
     """The rewrites on which tuning went against the default."""
+    kernels: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precision", precision_of(self.precision))
+        if not isinstance(self.kernels, bool):
+            raise StrettoError(f"`kernels` is {self.kernels!r}. Give True or False.")
+
+    @property
+    def allows_kernels(self) -> bool:
+        """Whether Stretto's own kernels may run a part of the model. `fallback=False` asks for TensorRT alone."""
+        return self.kernels and bool(self.fallback)
 
     @property
     def eight_bits(self) -> EightBits | None:

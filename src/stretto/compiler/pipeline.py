@@ -97,4 +97,5 @@ class Compiler:
         inputs, release = [str(spec) for spec in self.signature.inputs], library.load(self.tensorrt).name
         report = Report(compilation.found.engines, compilation.found.fallbacks, inputs, options.precision, release)
         state = {var.name: value for path in paths for var, value in path.graph.state.items()}
-        return Program(self.signature, variants, refusals, state, self.tensorrt, report), compilation
+        kernels = options.allows_kernels
+        return Program(self.signature, variants, refusals, state, self.tensorrt, report, kernels=kernels), compilation

@@ -81,6 +81,8 @@ class Program:
     """The sizes in `specialize`, by symbol."""
     buckets: bool | None = None
     """Whether to cover the range with buckets. None does so on a GPU."""
+    kernels: bool = False
+    """Whether Stretto's own kernels may run a part of an engine, where the machine has what they need."""
 
     def _buckets(self) -> Iterator[tuple[int, Bucket]]:
         """Each with its engine's place in the report, which has them in the order of building and not of running."""

@@ -142,6 +142,7 @@ def compile_range(
         """After a graph break, each graph holds only some of the ops that an option names."""
         return tuple(name for name in names_of(settings[option]) if any(selects([name], node) for node in nodes))
 
-    options = Options(settings["precision"], settings["fallback"], present("in_pytorch"), present("in_fp32"))
+    selections = present("in_pytorch"), present("in_fp32")
+    options = Options(settings["precision"], settings["fallback"], *selections, kernels=settings["kernels"])
     with building_for(source.device):
         return Compiler(source.signature, captured, store).build(options), source.device

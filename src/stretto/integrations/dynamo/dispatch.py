@@ -24,6 +24,7 @@ from stretto.targets.tensorrt import library
 DEFAULTS: dict[str, Any] = {
     "precision": None,
     "fallback": True,
+    "kernels": True,
     "in_pytorch": (),
     "in_fp32": (),
     "cuda_graphs": True,
@@ -108,7 +109,7 @@ class Dispatcher:
         if not isinstance(self._settings["specialize"], bool):
             raise StrettoError("Under `torch.compile`, sizes have no names. Set `specialize` to True or False.")
         check_buckets(self._settings["buckets"], self._settings["specialize"])
-        if kind := Options(self._settings["precision"]).eight_bits:
+        if kind := Options(self._settings["precision"], kernels=self._settings["kernels"]).eight_bits:
             raise StrettoError(f"`torch.compile` has no sample inputs to calibrate {kind} with. Use `stretto.compile`.")
 
     def _watch_weights(self, args: Sequence[Any]) -> None:
