@@ -13,6 +13,7 @@ from stretto.compiler.decompose import Decomposer
 from stretto.errors import StrettoError, Unsupported, summarize
 from stretto.graph import sizes
 from stretto.graph.aten import COND, AtenGraph, Node, Var, data_dependent_symbols, leaves, map_leaves
+from stretto.graph.experts import EXPERTS
 from stretto.graph.passes.fold import fold_constants
 from stretto.targets.tensorrt.builder import control
 from stretto.targets.tensorrt.builder.layout import full
@@ -217,6 +218,8 @@ def _without_idle_reads(steps: list[Layer | Node], graph: AtenGraph, reads: list
 def _check_types(node: Node) -> None:
     if node.refusal:
         raise Unsupported(node.refusal)
+    if node.op is EXPERTS:
+        raise Unsupported("Stretto's own kernels run it, where there is Triton")
     if any(result is not None and not isinstance(result, Var) for result in node.results):
         raise Unsupported("it reads a number out of a tensor")
     if data_dependent_symbols(node.results) - data_dependent_symbols(node.args):

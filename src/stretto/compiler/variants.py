@@ -18,6 +18,7 @@ from stretto.graph.aten import AtenGraph, Node
 from stretto.graph.conditions import in_words
 from stretto.graph.fused import Fused
 from stretto.graph.passes.data_dependent import index_by_tensor, postpone_selections
+from stretto.graph.passes.experts import find_experts
 from stretto.graph.passes.schedule import fuse, optimize
 from stretto.graph.rewrites import choosing
 from stretto.program.report import EngineReport, Fallback
@@ -80,6 +81,7 @@ class Compilation:
 
     def _prepare(self, graph: AtenGraph) -> AtenGraph:
         graph = index_by_tensor(postpone_selections(self.options.forced(graph)))
+        graph = find_experts(graph) if self.options.allows_kernels else graph
         return optimize(graph, HALF_TYPES.get(self.options.precision or ""), partial(selects, self.options.in_fp32))
 
     def _compile(self, path: Path, when: str) -> Variant:

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from stretto.graph.aten import AtenGraph, Node, Origin, Var, leaves, map_leaves
+from stretto.graph.experts import EXPERTS
 from stretto.graph.passes.heads import head_of
 from stretto.graph.sizes import Expr
 
@@ -69,7 +70,7 @@ def _possible_positions(graph: AtenGraph) -> set[Var]:
     for node in reversed(graph.nodes):
         packet = getattr(node.op, "overloadpacket", None)
         results = [var for var in node.outputs if var.dtype.is_floating_point]
-        is_layer = packet in _LAYERS or bool(node.bodies)
+        is_layer = packet in _LAYERS or node.op is EXPERTS or bool(node.bodies)
         if is_layer or not features.isdisjoint(results):
             features.update(node.inputs)
         if packet is aten.mul and sum(var.data is None for var in node.inputs) == 2:
@@ -139,6 +140,8 @@ class _Narrowing:
             return False
         if packet in PRODUCTS:
             return not self.explicit.issuperset(floats[:2]) and all(map(self.fits, floats[:2]))
+        if node.op is EXPERTS:
+            return all(map(self.fits, floats))
         if packet in _WIDE_PARAMETERS:
             return floats[0] in self.narrow
         computed = [var for var in floats if var.data is None and var not in self.from_weights]
@@ -171,6 +174,8 @@ class _Narrowing:
                 return self.cast(leaf, torch.float32, node.origin)
             if packet is aten.scaled_dot_product_attention and leaf is node.args[3] and leaf not in node.args[:3]:
                 return self.narrow.get(leaf, leaf)  # It is added in float32, and `finfo(float32).min` is not `-inf`.
+            if node.op is EXPERTS and leaf is node.named_args["shares"]:
+                return self.narrow.get(leaf, leaf)
             return self.cast(leaf, self.dtype, node.origin)
 
         node = node.with_args(operand)

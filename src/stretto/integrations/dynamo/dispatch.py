@@ -15,6 +15,7 @@ from stretto.archive.cache import open_cache
 from stretto.compiler.options import Options
 from stretto.compiler.specialize import check_buckets
 from stretto.errors import StrettoError, StrettoWarning
+from stretto.graph.experts import EXPERTS
 from stretto.integrations.dynamo.build import Build, compile_range, passed_arguments, ranges_around
 from stretto.integrations.dynamo.graph import DynamoGraph, Values
 from stretto.integrations.dynamo.weights import Watch, can_be_watched
@@ -135,7 +136,7 @@ class Dispatcher:
             self._watch_weights(args)
             self._builds.clear()
             return self._compile(args, values, floats)
-        if fallbacks := program.report.fallbacks:
+        if fallbacks := [fallback for fallback in program.report.fallbacks if fallback.op != str(EXPERTS)]:
             lines = dict.fromkeys(f"  {f.op}: {f.reason}" + (f" ({f.source})" if f.source else "") for f in fallbacks)
             self._warn("These ops stay in PyTorch:\n" + "\n".join(lines))
         how = {"cuda_graphs": self._settings["cuda_graphs"], "adapt": self._settings["specialize"]}

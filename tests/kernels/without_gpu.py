@@ -1,0 +1,61 @@
+"""Two things to do with a launch of a Triton kernel where there is no GPU: interpret it, or only compile it."""
+
+import contextlib
+import inspect
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+_POINTERS = {
+    torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64",
+}  # fmt: skip
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+core = tl.core
+"""The interpreter patches those of Triton's modules that a function's globals name, and `tl.sum` needs this one."""
+
+
+@contextlib.contextmanager
+def interpreted():
+    """`TRITON_INTERPRET` would have to be set before Triton is imported, and would then rule out compiling."""
+
+    def run(kernel, *args, **kwargs):
+        patches = interpreter._patch_lang(run)
+        try:
+            return interpreter.InterpretedFunction(kernel.fn).run(*args, **kwargs)
+        finally:
+            patches.restore()
+
+    def call(function, *args, **kwargs):
+        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", run)
+        patch.setattr(JITFunction, "__call__", call)
+        yield
+
+
+@contextlib.contextmanager
+def compiled_for(capability):
+    """Gives the list of the kernels that were launched, compiled."""
+    compiled = []
+
+    def run(kernel, *args, grid, warmup, **options):
+        values = inspect.signature(kernel.fn).bind(*args).arguments
+        fixed = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+        types = {
+            name: "constexpr" if name in fixed else _POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
+            for name, value in values.items()
+        }
+        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if kind.startswith("*")}
+        source = ASTSource(kernel, types, fixed, aligned)
+        compiled.append(triton.compile(source, GPUTarget("cuda", capability, 32), options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", run)
+        yield compiled
