@@ -69,7 +69,7 @@ def main():
         print(f"| {name} | eager, float32 | {score(model, calls[CALIBRATION_CALLS:], answers)} | |")
         for precision in precisions:
             samples = calls[:CALIBRATION_CALLS] if precision in ("fp8", "int8") else None
-            fast = stretto.compile(model, calls[0], precision=precision, calibration=samples, fallback=False)
+            fast = stretto.compile(model, calls[0], precision=precision, calibration=samples)
             result = score(fast, calls[CALIBRATION_CALLS:], answers)
             print(f"| {name} | {precision} | {result} | {' '.join(fast.report.notes)} |", flush=True)
 

@@ -3,13 +3,38 @@
 import os
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from benchmarks.timing import timed
+
+class AllExperts(torch.nn.Module):
+    """A mixture of experts as two dense products, in which the experts that a token did not choose weigh nothing."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.count, self.activation = len(experts.down_proj), experts.act_fn
+        gate, up = experts.gate_up_proj.chunk(2, dim=1)
+        self.gate_up = torch.nn.Parameter(torch.cat([gate, up]).flatten(0, 1))
+        self.down = torch.nn.Parameter(experts.down_proj.transpose(0, 1).flatten(1))
+
+    def forward(self, x, chosen, weights):
+        hits = chosen[..., None] == torch.arange(self.count, device=x.device)
+        shares = (hits.to(x.dtype) * weights[..., None].to(x.dtype)).sum(1)
+        gate, up = torch.nn.functional.linear(x, self.gate_up).chunk(2, dim=1)
+        hidden = (self.activation(gate) * up).unflatten(1, (self.count, -1)) * shares[..., None]
+        return torch.nn.functional.linear(hidden.flatten(1), self.down)
+
+
+def with_dense_experts(model):
+    """For peers in fp16. TensorRT has no grouped product, and PyTorch's reads the groups' sizes on the host."""
+    for module in list(model.modules()):
+        if hasattr(getattr(module, "experts", None), "gate_up_proj"):
+            module.experts = AllExperts(module.experts)
+    return model
 
 
 def with_inductor(model, freezing=True, **options):
@@ -20,14 +45,30 @@ def with_inductor(model, freezing=True, **options):
     return torch.compile(model, **options)
 
 
+def eager(model, inputs):
+    return {"eager": model}
+
+
 def torch_compile(model, inputs):
-    return {"torch.compile": with_inductor(model, mode="reduce-overhead"), "eager": model}
+    return {"torch.compile": with_inductor(with_dense_experts(model), mode="reduce-overhead")}
+
+
+def max_autotune(model, inputs):
+    return {"max-autotune": with_inductor(with_dense_experts(model), mode="max-autotune")}
+
+
+def grouped_bf16(model, inputs):
+    """For a mixture of experts: bf16 is the only dtype in which PyTorch's grouped product can join a CUDA graph."""
+    for parameter in model.parameters():  # Not the buffers, as rotary frequencies need their digits.
+        parameter.data = parameter.data.bfloat16()
+    return {"torch.compile, bf16": with_inductor(model, mode="reduce-overhead")}
 
 
 def torch_tensorrt(model, inputs):
     import torch_tensorrt as peer
 
-    compiled = peer.dynamo.compile(torch.export.export(model, inputs), list(inputs), use_explicit_typing=True)
+    exported = torch.export.export(with_dense_experts(model), inputs)
+    compiled = peer.dynamo.compile(exported, list(inputs), use_explicit_typing=True)
 
     def call(cuda_graphs, *given):
         if peer.runtime.get_cudagraphs_mode() != cuda_graphs:
@@ -47,7 +88,7 @@ def onnx(model, inputs):
     parser = trt.OnnxParser(network, logger)
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "model.onnx"))
-        torch.onnx.export(model, inputs, path, dynamo=True, verbose=False)
+        torch.onnx.export(with_dense_experts(model), inputs, path, dynamo=True, verbose=False)
         if not parser.parse_from_file(path):
             raise RuntimeError(str(parser.get_error(0)))
         plan = builder.build_serialized_network(network, builder.create_builder_config())
@@ -78,17 +119,24 @@ def stretto(model, inputs):
     """It also times the check of the trace, which is part of every compile."""
     import stretto.api
 
-    check, spent = stretto.api.checked, []
+    check, spans = stretto.api.checked, []
 
     def timed_check(*arguments):
-        result, milliseconds = timed(check, arguments)
-        spent.append(milliseconds / 1e3)
+        start = time.monotonic()
+        result = check(*arguments)
+        spans.append((start, time.monotonic()))
         return result
 
     with mock.patch.object(stretto.api, "checked", timed_check):
-        fast = stretto.compile(model, inputs, fallback=False)
-    fast.check_seconds = sum(spent)
+        fast = stretto.compile(model, inputs)
+    fast.check_spans = spans
     return {"Stretto": fast}
+
+
+def tensorrt_only(model, inputs):
+    import stretto
+
+    return {"TensorRT only": stretto.compile(model, inputs, kernels=False)}
 
 
 def baseline(model, inputs, folder):
@@ -97,7 +145,7 @@ def baseline(model, inputs, folder):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     import stretto
 
-    fast = stretto.compile(model, inputs, fallback=False)
+    fast = stretto.compile(model, inputs)
     if not Path(found := stretto.__file__).is_relative_to(folder):
         raise RuntimeError(f"The baseline is to come from {folder}, but {found} was imported.")
     return {"baseline": fast}
@@ -106,8 +154,12 @@ def baseline(model, inputs, folder):
 def stretto_in(model, inputs, precision):
     import stretto
 
-    fast = stretto.compile(model, inputs, precision=precision, calibration=[inputs], fallback=False)
+    fast = stretto.compile(model, inputs, precision=precision, calibration=[inputs])
     return {precision: fast}
+
+
+def fp8(model, inputs):
+    return stretto_in(model, inputs, "fp8")
 
 
 def stretto_tuned(model, inputs):
@@ -125,9 +177,12 @@ def stretto_dynamic(model, inputs, listed):
     batch, length = inputs[0].shape
     specialize = [{"batch": batch, "length": length}] if listed else False
     shapes = ["batch=1..32,length=2..512", "batch,length"]
-    fast = stretto.compile(model, inputs, shapes=shapes, specialize=specialize, fallback=False)
+    fast = stretto.compile(model, inputs, shapes=shapes, specialize=specialize)
     return {"Stretto, dynamic" + ", listed" * listed: fast}
 
 
 DYNAMIC = [partial(stretto_dynamic, listed=False), partial(stretto_dynamic, listed=True)]
-BY_NAME = {contender.__name__: contender for contender in (torch_compile, torch_tensorrt, onnx, stretto)}
+USUAL = [eager, torch_compile, max_autotune, grouped_bf16, torch_tensorrt, onnx, stretto]
+BY_NAME = {contender.__name__: contender for contender in (*USUAL, tensorrt_only, fp8)}
+EFFORT = {"eager": 0, "torch_compile": 3, "max_autotune": 10, "grouped_bf16": 4}
+"""A guess at how long each compiles, where any other takes 2. It only decides who starts first."""

@@ -18,6 +18,17 @@ class Encoder(torch.nn.Module):
         return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
 
 
+class Tower(torch.nn.Module):
+    """A transformers model from pixels or a spectrogram to its last hidden state."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, features):
+        return self.model(features).last_hidden_state
+
+
 class Decoder(torch.nn.Module):
     """One step of a language model, from a token and its position to logits. It updates its cache in place."""
 
@@ -54,8 +65,8 @@ def images(batch, device):
     return (torch.randn(batch, 3, 224, 224).to(device),)
 
 
-def tokens(batch, length, device):
-    lengths = torch.randint(length // 2, length, (batch, 1))
+def tokens(batch, length, device, shortest=None):
+    lengths = torch.randint(shortest or length // 2, length, (batch, 1))
     return torch.randint(0, 30000, (batch, length)).to(device), (torch.arange(length) < lengths).long().to(device)
 
 
@@ -90,7 +101,7 @@ def gpt2(batch, device):
 
 
 def llama():
-    """480 million parameters."""
+    """TinyLlama's widths, and 8 of its 22 layers: 480 million parameters with the head."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
@@ -106,8 +117,61 @@ def llama_decode(batch, device):
     return Decoder(llama(), batch, 256).to(device), (token.to(device), position.to(device))
 
 
-STATIC = ["resnet50", "mobilenet_v3", "vit", "bert", "gpt2"]
-MODELS = {make.__name__: make for make in (resnet50, mobilenet_v3, vit, bert, gpt2, llama_prefill, llama_decode)}
+def mixtral(batch, device):
+    """Mixtral's form with the widths of Granite 3.0 1B-A400M, and 8 of its 24 layers. A token takes 8 of 32 experts."""
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = MixtralConfig(num_hidden_layers=8, num_local_experts=32, num_experts_per_tok=8, use_cache=False, **sizes)
+    return Encoder(MixtralModel(config)).to(device), tokens(batch, 512, device)
+
+
+def t5(batch, device):
+    """T5-base's encoder, whose attention adds a bias computed from positions."""
+    from transformers import T5Config, T5EncoderModel
+
+    config = T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=12)
+    return Encoder(T5EncoderModel(config)).to(device), tokens(batch, 512, device)
+
+
+def modernbert(batch, device):
+    """ModernBERT-base, in which two layers of three see 64 tokens to each side.
+
+    The padding is no longer than that. Attention over padding alone has no agreed value, so peers would count as wrong.
+    """
+    from transformers import ModernBertConfig, ModernBertModel
+
+    return Encoder(ModernBertModel(ModernBertConfig())).to(device), tokens(batch, 512, device, shortest=512 - 64)
+
+
+def whisper(batch, device):
+    """Whisper-small's encoder, on 30 seconds: two convolutions, and then attention over 1,500 positions."""
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    config = WhisperConfig(d_model=768, encoder_ffn_dim=3072, encoder_attention_heads=12, encoder_layers=12)
+    return Tower(WhisperEncoder(config)).to(device), (torch.randn(batch, 80, 3000).to(device),)
+
+
+def dinov2(batch, device):
+    """DINOv2-base, which has 257 tokens and scales each branch before the residual."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    return Tower(Dinov2Model(Dinov2Config(image_size=224, patch_size=14))).to(device), images(batch, device)
+
+
+CONVOLUTIONAL = ["resnet50", "mobilenet_v3"]
+WITH_EXPERTS = ["mixtral"]
+STATIC = [*CONVOLUTIONAL, "vit", "bert", "gpt2"]
+OTHERS = ["llama_prefill", "mixtral", "t5", "modernbert", "whisper", "dinov2"]
+MODELS = {
+    make.__name__: make
+    for make in (
+        *(resnet50, mobilenet_v3, vit, bert, gpt2),
+        *(llama_prefill, mixtral, t5, modernbert, whisper, dinov2),
+        llama_decode,
+    )
+}
 
 
 def make(name, batch, dtype=torch.float16, device=DEVICE):

@@ -20,7 +20,7 @@ ROWS = {
     ("gpt2", 1): EIGHT_BITS[:1],
     ("gpt2", 32): [*EIGHT_BITS, contenders.stretto_tuned],
     ("llama_prefill", 8): EIGHT_BITS,
-    ("llama_decode", 1): [*EIGHT_BITS, contenders.torch_compile],
+    ("llama_decode", 1): [*EIGHT_BITS, contenders.torch_compile, contenders.eager],
 }
 
 
@@ -34,7 +34,7 @@ def main():
     )
     print(torch.cuda.get_device_name())
     for field, form in (("milliseconds", ".3f"), ("error", ".1e"), ("cold_seconds", ".0f")):
-        table(results, field, form)
+        print(table(results, field, form))
     decoding = results["llama_decode, batch 1"].items()
     print("\nTokens a second:", ", ".join(f"{name} {1000 / result.milliseconds:.0f}" for name, result in decoding))
 

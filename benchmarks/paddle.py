@@ -24,12 +24,12 @@ RANGES = ["batch=1..4@1,3,320..960/32@640,320..960/32@640", "batch,2"]
 
 
 def with_stretto(module, inputs, half):
-    fast = stretto.compile(module, inputs, precision="fp16" if half else None, fallback=False)
+    fast = stretto.compile(module, inputs, precision="fp16" if half else None)
     return {"Stretto": fast}
 
 
 def with_ranges(module, inputs, half):
-    fast = stretto.compile(module, shapes=RANGES[: len(inputs)], precision="fp16" if half else None, fallback=False)
+    fast = stretto.compile(module, shapes=RANGES[: len(inputs)], precision="fp16" if half else None)
     return {"Stretto, dynamic": fast}
 
 

@@ -70,7 +70,7 @@ def main():
     lengths = torch.randint(SHORTEST if options.dynamic else LONGEST, LONGEST + 1, (KEPT_INPUTS,)).tolist()
     clients = [Client(model, lengths) for _ in range(options.threads)]
     shapes = [f"1,length={SHORTEST}..{LONGEST}", "1,length"] if options.dynamic else None
-    fast = stretto.compile(model.half(), models.tokens(1, LONGEST, DEVICE), shapes=shapes, fallback=False)
+    fast = stretto.compile(model.half(), models.tokens(1, LONGEST, DEVICE), shapes=shapes)
     synchronize()
     errors = []
 

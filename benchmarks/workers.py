@@ -89,16 +89,30 @@ class Worker:
             print(f"{self.label}: {self.failure}", flush=True)
             self.close()
         else:
-            self._frozen = _freeze(self._process.pid)
+            self.pause()
         return answer
+
+    def fileno(self):
+        """So that `multiprocessing.connection.wait` can watch several workers."""
+        return self._pipe.fileno()
+
+    def pause(self):
+        self._frozen = _freeze(self._process.pid)
+
+    def resume(self):
+        _signal(self._frozen, signal.SIGCONT)
+
+    def send(self, method, *arguments):
+        """Starts a method, whose answer `wait` gives."""
+        self.resume()
+        with contextlib.suppress(OSError):  # `wait` reports it.
+            self._pipe.send((method, arguments))
 
     def ask(self, method, *arguments, seconds):
         """What that method returns, which must not be None. None if the worker fails, or has failed before."""
         if self._closed:
             return None
-        _signal(self._frozen, signal.SIGCONT)
-        with contextlib.suppress(OSError):  # `wait` reports it.
-            self._pipe.send((method, arguments))
+        self.send(method, *arguments)
         return self.wait(method, seconds)
 
     def close(self):
