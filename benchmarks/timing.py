@@ -1,6 +1,7 @@
 """How every benchmark times a call, and measures its error and memory."""
 
 import collections
+import functools
 import importlib.metadata
 import math
 import os
@@ -44,6 +45,31 @@ def latency(call, inputs, seconds=0.3, warm_up=10):
     while len(times) < 20 or time.perf_counter() < end:
         times.append(once())
     return statistics.median(times)
+
+
+@functools.cache
+def _side_stream():
+    return torch.cuda.Stream()
+
+
+def replayed_microseconds(work, repeats=10):
+    """The GPU's time for `work()` inside a CUDA graph. It is the least of several, as others may share the GPU."""
+    graph, times = torch.cuda.CUDAGraph(), []
+    synchronize()
+    with torch.cuda.stream(_side_stream()):
+        work()
+        with torch.cuda.graph(graph, stream=_side_stream()):
+            for _ in range(repeats):
+                work()
+        for _ in range(5):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graph.replay()  # The GPU is busy with this one while the host launches the next.
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    return min(times) * 1e3 / repeats
 
 
 def relative_error(actual, expected):
