@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import chain
 from types import FrameType, FunctionType, SimpleNamespace
@@ -46,6 +46,36 @@ def has_gpu_kernel(op: OpOverload) -> bool:
 def overload_of(op: Any) -> OpOverload | None:
     """The overload behind what `torch.library.custom_op` returns."""
     return getattr(op, "_opoverload", None)
+
+
+def python_kernels(op: OpOverload) -> list[Any]:
+    """The user's functions behind an op that `torch.library.custom_op` or `triton_op` made. Other ops have none."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._name)
+    found = []
+    for function in definition._backend_fns.values() if definition else ():
+        inner = function
+        while isinstance(inner, FunctionType) and inner.__globals__.get("__name__", "").startswith("torch."):
+            cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+            inner = cells["fn"].cell_contents if "fn" in cells else None
+        found.append(inner)
+    return found
+
+
+def run_kernel(op: OpOverload, device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the op's kernel for the device directly, so that a dispatch mode sees the ops inside it instead."""
+    return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device.type.upper())), *args, **kwargs)
+
+
+def unwrapped_triton() -> AbstractContextManager[None]:
+    """In this thread, `torch.library.wrap_triton` leaves a kernel as it is."""
+    return torch._library.triton.set_wrap_triton_enabled(False)
+
+
+def dynamo_kernel(kernel_idx: int, constant_args_idx: int) -> tuple[Any, dict[str, Any]]:
+    """The Triton kernel and the constant arguments that a graph of Dynamo's knows by these numbers."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table  # noqa: PLC0415 (loading needs none)
+
+    return kernel_side_table.get_kernel(kernel_idx), kernel_side_table.get_constant_args(constant_args_idx)
 
 
 def count_writes(tensor: torch.Tensor) -> int:

@@ -5,7 +5,8 @@ from typing import Any
 
 import stretto.targets.tensorrt.converters  # noqa: F401 (so that a clash with a built-in converter shows at once)
 from stretto import compat
-from stretto.errors import Unsupported
+from stretto.errors import StrettoError, Unsupported
+from stretto.targets.pytorch.recording import DECLARED
 from stretto.targets.tensorrt.builder.elementwise import activation, maximum, minimum, reduce, unary, where
 from stretto.targets.tensorrt.builder.layout import concat, expand, gather, iota, narrow
 from stretto.targets.tensorrt.builder.value import Value, equal
@@ -27,6 +28,7 @@ __all__ = [
     "maximum",
     "minimum",
     "narrow",
+    "recordable",
     "reduce",
     "unary",
     "where",
@@ -45,6 +47,17 @@ def converts(*ops: Any) -> Callable[[Function], Function]:
     call to PyTorch.
     """
     return registry.converts(*map(_overload, ops))
+
+
+def recordable(*ops: Any) -> None:
+    """Vouch that CUDA graphs may hold these ops, which are given as for `converts`, in models made or loaded later.
+
+    Each must only launch kernels on the current stream, and the same ones for the same sizes and numbers.
+    """
+    overloads = list(map(_overload, ops))
+    for op in (op for op in overloads if not isinstance(op, compat.OpOverload)):
+        raise StrettoError(f"{op!r} is not an op overload. Give one such as `torch.ops.my.op.default`.")
+    DECLARED.update(overloads)
 
 
 def _overload(op: Any) -> Any:

@@ -25,6 +25,7 @@ from stretto.graph.sizes import FUNCTIONS, Call
 from stretto.program.stand_in import StandIn, find_class
 from stretto.program.steps import Variant
 from stretto.program.tree import Tree
+from stretto.targets.pytorch.launch import LAUNCH
 from stretto.targets.pytorch.submodule import Handle
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.step import Bucket, EngineStep
@@ -110,6 +111,12 @@ class _Encoder:
                 return {"$": "torch", "name": str(value)}
             case torch.device():
                 return {"$": "device", "name": str(value)}
+            case compat.OpOverload() if value is LAUNCH:
+                raise StrettoError(
+                    "The model cannot be saved: it launches a Triton kernel, at the line that its report gives, and a "
+                    "saved file holds no code. Put the launch in a `torch.library.triton_op`, or compile the model in "
+                    "each process."
+                )
             case compat.OpOverload():
                 return {"$": "op", "name": str(value)}
             case compat.HigherOrderOperator() if value.name() in _CONTROL:

@@ -44,6 +44,7 @@ def find_op(name: str, allowed: Collection[str]) -> compat.OpOverload:
     """The op called `name`, as in "aten.add.Tensor". `allowed` adds ops or namespaces to the allow-list."""
     namespace, packet, overload = name.split(".")
     if namespace == "stretto":
+        import stretto.graph.experts  # noqa: PLC0415
         import stretto.targets.pytorch.library  # noqa: PLC0415
         import stretto.targets.pytorch.nms  # noqa: F401, PLC0415 (registering it is slow, and few files need it)
     op = getattr(getattr(getattr(torch.ops, namespace, None), packet, None), overload, None)

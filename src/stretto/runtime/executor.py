@@ -19,7 +19,11 @@ class Executor:
         self.variant, self._held = variant, held
         self._steps = list(zip(variant.steps, map(load, variant.steps), _spent_slots(variant), strict=True))
         self._written = [slot for slot in variant.writes if slot not in variant.state]
-        self.recordable = bool(self._steps) and all(loaded.recordable for _, loaded, _ in self._steps)
+
+    @property
+    def recordable(self) -> bool:
+        """A step may find out as it runs that it is not."""
+        return bool(self._steps) and all(loaded.recordable for _, loaded, _ in self._steps)
 
     def __call__(self, leaves: list[Any], point: dict[str, Any], key: object) -> list[Any]:
         """The outputs' leaves. `key` stands for `point`, the sizes of the inputs."""

@@ -211,7 +211,10 @@ class Runner:
         self, copy: _Copy, key: object, binding: Binding, leaves: list[Any], outputs: list[Any]
     ) -> None:
         workspace, executor = copy.workspace, copy.executors[binding.variant]
-        if not workspace or not workspace.graphs.admits(key, PATIENCE, WITHIN * max(1, len(self.tables))):
+        binding.recordable = executor.recordable
+        if not workspace or not binding.recordable:
+            return
+        if not workspace.graphs.admits(key, PATIENCE, WITHIN * max(1, len(self.tables))):
             return
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         # A graph would have to keep an input alive to return it, or a view of it.

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from stretto import compat
 from stretto.frontends.torch import subclasses
 from stretto.frontends.torch.contiguity import Contiguity
+from stretto.frontends.torch.launches import launch_from_dynamo
 from stretto.frontends.torch.library import packing
 from stretto.frontends.torch.lines import users_line
 from stretto.frontends.torch.rebinding import Rebindings
@@ -209,6 +210,8 @@ class Interceptor(TorchFunctionMode):
             if func in _DOUBLES and _fits_double(_DOUBLES[func], args, kwargs):
                 func = _DOUBLES[func]
             elif isinstance(func, compat.HigherOrderOperator):
+                if func.name() == "triton_kernel_wrapper_mutation":
+                    return launch_from_dynamo(**kwargs)
                 func = compat.as_plain_writes(func)
             try:
                 return self.contiguity.call(func, args, kwargs)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from types import FrameType
 
 import torch
@@ -25,6 +26,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LAYER_FILE = re.compile(r"nn.modules.(?!module\.py)")
 _LIBRARIES = (
     *(os.path.join(os.path.dirname(file), "") for file in (torch.__file__, compat.__file__)),
+    *(os.path.join(folder, "") for folder in getattr(find_spec("triton"), "submodule_search_locations", None) or ()),
     contextlib.__file__,
     functools.__file__,
 )

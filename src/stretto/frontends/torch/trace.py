@@ -23,6 +23,7 @@ from stretto.frontends.torch.conversions import Conversions
 from stretto.frontends.torch.encoders import padded_rows_zeroed
 from stretto.frontends.torch.importer import Importer
 from stretto.frontends.torch.intercept import Interceptor
+from stretto.frontends.torch.launches import launches_as_ops
 from stretto.frontends.torch.library import equivalents
 from stretto.frontends.torch.lines import MODEL, is_users
 from stretto.frontends.torch.mutation import without_distant_writes
@@ -132,6 +133,7 @@ class _Notes:
             scopes.enter_context(self.interceptor)
             scopes.enter_context(self.values)
             scopes.enter_context(equivalents())
+            scopes.enter_context(launches_as_ops())
             scopes.enter_context(padded_rows_zeroed())
             self.in_model = True
             self.tree = Tree.of(self.source.call_with(arguments), self.outputs)

@@ -1,5 +1,6 @@
 """One op that PyTorch runs."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 from stretto import compat
 from stretto.graph.aten import leaves, map_leaves, run_op
 from stretto.targets.interface import Slot, resolve
+from stretto.targets.pytorch.recording import Watch, may_be_recorded
 
+MAX_COUNTED = 4096
 _CPU = torch.device("cpu")
 _REINTERPRETING = {torch.ops.aten.view.dtype, torch.ops.aten.view_as_complex.default}
 
@@ -32,10 +35,26 @@ class TorchStep:
 class LoadedTorchStep:
     def __init__(self, step: TorchStep, device: torch.device) -> None:
         self._step, self._device, self._cpu_only = step, device, False
-        builtin = step.op.namespace == "aten" and compat.has_gpu_kernel(step.op)
-        self.recordable = builtin and not step.measures and torch.Tag.nondeterministic_seeded not in step.op.tags
+        op, self._is_users = step.op, step.op.namespace != "aten"
+        allowed = may_be_recorded(op, step.args) if self._is_users else torch.Tag.nondeterministic_seeded not in op.tags
+        self.recordable = allowed and compat.has_gpu_kernel(op) and not step.measures
+        self._calls: Counter[object] = Counter()
 
     def __call__(self, slots: dict[int, Any], point: dict[str, Any], key: object) -> list[Any]:
+        if not (self._is_users and self.recordable):
+            return self._run(slots, point)
+        if len(self._calls) >= MAX_COUNTED:
+            self._calls.clear()
+        self._calls[key] += 1
+        # The first call at a size may autotune a kernel, and no call is recorded before its fourth.
+        if self._calls[key] != 2:
+            return self._run(slots, point)
+        with Watch(self._device) as watch:
+            results = self._run(slots, point)
+        self.recordable = watch.recordable and not self._cpu_only
+        return results
+
+    def _run(self, slots: dict[int, Any], point: dict[str, Any]) -> list[Any]:
         op, device = self._step.op, self._device
 
         def given(leaf: Any) -> Any:

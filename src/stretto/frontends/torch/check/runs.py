@@ -15,6 +15,7 @@ from stretto.frontends.torch.check.calls import Call, path_at
 from stretto.frontends.torch.check.outcomes import Outcome, outcome_of, random_tensors
 from stretto.frontends.torch.check.sandbox import SEED, Inconclusive, Sandbox
 from stretto.frontends.torch.encoders import padded_rows_zeroed
+from stretto.frontends.torch.launches import launches_as_ops
 from stretto.frontends.torch.snapshot import Contents, Place, Snapshot, differing
 from stretto.frontends.torch.source import Source
 from stretto.frontends.torch.trace import EXPORTING, quietly, without_autocast
@@ -34,7 +35,7 @@ def isolated(device: torch.device) -> Iterator[None]:
     with ExitStack() as scopes:
         for scope in (EXPORTING, quietly(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(gpus)):
             scopes.enter_context(scope)
-        for mode in (torch.inference_mode(False), torch.no_grad(), padded_rows_zeroed()):
+        for mode in (torch.inference_mode(False), torch.no_grad(), padded_rows_zeroed(), launches_as_ops()):
             scopes.enter_context(mode)
         # PyTorch's fused attention layers read a float mask as a bool one. cuDNN takes long to load and to plan.
         for get, put in (

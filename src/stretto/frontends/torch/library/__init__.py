@@ -1,6 +1,7 @@
 """Library functions that tracing cannot follow, and the equivalents that are traced in their place."""
 
 import inspect
+import math
 import sys
 import threading
 import types
@@ -37,6 +38,13 @@ def _in_sequence(
     return each(lambda x: x.movedim(0, dim), results)
 
 
+def _next_power_of_2(original: Any, n: Any) -> Any:
+    """The original shifts bits, which a dynamic size cannot follow."""
+    if not isinstance(n, torch.SymInt):
+        return original(n)
+    return torch.sym_min(n, 1) * 2 ** math.ceil(compat.size_log2(torch.sym_max(n, 1)))
+
+
 _EQUIVALENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch.nn.modules.transformer", "_detect_is_causal_mask"): _is_declared_causal,
     ("torch.nn.modules.rnn", "RNN.forward"): packing.network,
@@ -52,6 +60,7 @@ _EQUIVALENTS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torchvision.models.detection._utils", "BoxCoder.decode"): detection.decode,
     ("torchvision.models.detection.transform", "GeneralizedRCNNTransform.batch_images"): detection.batch_images,
     ("torchvision.models.detection.anchor_utils", "AnchorGenerator.set_cell_anchors"): detection.set_cell_anchors,
+    ("triton", "next_power_of_2.fn"): _next_power_of_2,
 }
 """By module and name. Each is given the original, and then the call's arguments."""
 
