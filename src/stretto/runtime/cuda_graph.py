@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,15 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def ignore_captures() -> None:
-    """For a thread of ours. Otherwise its allocations would spoil a graph that the application is recording."""
+def enter_thread(device: int) -> None:
+    """Put a new thread of ours on a GPU. Its allocations then do not spoil a graph that the application is recording."""
+    _checked(driver.cuCtxSetCurrent(_primary_context(device)))
     _checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))
 
 
 def own_stream(device: int, owner: object) -> torch.cuda.Stream:

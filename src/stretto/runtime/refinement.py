@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import warnings
 import zlib
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph.sizes import Point
 from stretto.program.report import describe
 from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_left
-from stretto.runtime.cuda_graph import ignore_captures, own_stream
+from stretto.runtime.cuda_graph import enter_thread, own_stream
 from stretto.runtime.ladder import SAMPLES
 from stretto.runtime.plans import Plan
 from stretto.runtime.table import BucketTable
@@ -33,6 +34,23 @@ MAX_ADDED = 16
 HOTTEST = 8
 """How many of the commonest sizes may get a bucket with no padding."""
 MAX_COUNTED = 4096
+_TURN, _PAUSE = 2e-4, 1e-4
+
+
+def give_way() -> None:
+    """Make this thread let go of the interpreter every fifth of a millisecond.
+
+    A call lets go of it about ten times, and Python would otherwise take 5 ms to hand it back each time.
+    """
+    since = time.perf_counter()
+
+    def pause(*event: object) -> None:
+        nonlocal since
+        if time.perf_counter() - since > _TURN:
+            time.sleep(_PAUSE)
+            since = time.perf_counter()
+
+    sys.setprofile(pause)
 
 
 @cache
@@ -41,6 +59,7 @@ def _background() -> SimpleQueue[Callable[[], None]]:
     jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 
     def work() -> None:
+        give_way()
         while True:
             try:
                 jobs.get()()
@@ -143,8 +162,8 @@ class Refiner:
             threading.Thread(target=job, daemon=False).start()
 
     def _adopt_aside(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:
-        with torch.cuda.device(table.site.device):
-            ignore_captures()
+        enter_thread(table.site.device.index)
+        give_way()
         self._adopt(table, maker, bucket, loaded)
 
     def _adopt(self, table: BucketTable, maker: BucketMaker, bucket: Bucket, loaded: LoadedPlan) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from stretto.errors import StrettoError
-from stretto.runtime.cuda_graph import ignore_captures
+from stretto.runtime.cuda_graph import enter_thread
 from stretto.runtime.plans import Plan
 from stretto.runtime.table import BucketTable
 
@@ -35,10 +35,9 @@ class Spares:
 
     def _make(self, plans: Sequence[Plan]) -> None:
         try:
-            with torch.cuda.device(self._device):
-                ignore_captures()
-                for plan in plans:
-                    plan.add_spare()
+            enter_thread(self._device.index)
+            for plan in plans:
+                plan.add_spare()
         except StrettoError:  # The GPU is full, so streams go on sharing the workspaces that there are.
             return
         self._busy = False
