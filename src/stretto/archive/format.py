@@ -56,7 +56,8 @@ class Saved:
 
         def strip(step: EngineStep) -> EngineStep:
             padding = step.padding if step.buckets else None
-            return replace(step, graph=replace(step.graph, layers=()), left_out=step.outline, padding=padding)
+            graph = replace(step.graph, layers=())
+            return replace(step, graph=graph, left_out=step.outline, padding=padding, choices=())
 
         return replace(self, program=rewritten(self.program, EngineStep, strip), trace=None)
 

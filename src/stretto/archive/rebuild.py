@@ -71,7 +71,7 @@ def _rebuilt(program: Program, tensorrt: str, release: str, store: Store | None)
         began = time.perf_counter()
         plan = plan_for(step.graph, tensorrt, store, awaited=True)
         engines.append(replace(report, plan_bytes=len(plan), build_seconds=time.perf_counter() - began))
-        return replace(step, plan=plan, buckets=tuple(Bucket(b.ranges, b.listed) for b in step.buckets))
+        return replace(step, plan=plan, buckets=tuple(Bucket(b.ranges, b.listed) for b in step.buckets), choices=())
 
     program = rewritten(program, EngineStep, rebuild)
     return replace(program, tensorrt=tensorrt, report=replace(program.report, engines=engines, tensorrt=release))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from rich.progress import track
 
+from stretto import compat
 from stretto.cli import arrays, models
 from stretto.cli.commands import load
 from stretto.cli.console import Output, table
@@ -20,9 +21,15 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Point
 from stretto.program.ports import as_call
 from stretto.runtime.calls import copied
+from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.loading import EngineCall, Loader
+from stretto.runtime.mixed import PartsContext
+from stretto.runtime.plans import Plan, Runnable
 from stretto.runtime.staging import Route, Staged
+from stretto.runtime.stopwatch import best_seconds
 from stretto.runtime.workspace import Workspace
+from stretto.targets.kernels.kernel import name_of
+from stretto.targets.tensorrt.execution import Context
 from stretto.targets.tensorrt.profile import layer_times
 from stretto.targets.tensorrt.step import EngineStep
 from stretto.verification import samples
@@ -81,6 +88,27 @@ def bench_model(
     )
 
 
+def _layer_times(staged: Staged, workspace: Workspace) -> dict[str, float]:
+    def medians(context: Runnable, enqueue: Callable[[], object]) -> dict[str, float]:
+        assert isinstance(context, Context)
+        times = layer_times(context, staged.plan.loaded.library, enqueue, PROFILE_RUNS)
+        return {name: statistics.median(runs) for name, runs in times.items()}
+
+    def on_current_stream(enqueue: Callable[[int], object], count: int = 1) -> Callable[[], object]:
+        return lambda: [enqueue(compat.raw_stream(workspace.index)) for _ in range(count)]
+
+    if not isinstance(context := staged.context, PartsContext):
+        return medians(context, staged.enqueue)
+    found: dict[str, float] = {}
+    for number, (part, enqueue) in enumerate(context.steps(staged.reads, staged.writes, staged.scratch)):
+        if isinstance(part, Plan):
+            found |= medians(context.engines[part], on_current_stream(enqueue))
+        else:
+            graph = CudaGraph(on_current_stream(enqueue, PROFILE_RUNS), workspace.capture_stream)
+            found[f"Own kernel {number}: {name_of(part)}"] = 1e3 * best_seconds([graph])[0] / PROFILE_RUNS
+    return found
+
+
 def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[str, float]]:
     """For each engine that a call runs, the median milliseconds of each layer of the bucket that takes the call."""
     program, device = runner_of(fast).program, runner_of(fast).device
@@ -93,11 +121,10 @@ def profile(fast: CompiledModule, leaves: list[Any]) -> dict[EngineStep, dict[st
     def start(step: EngineStep) -> EngineCall:
         def call(inputs: Sequence[torch.Tensor], at: Point, key: object) -> list[torch.Tensor]:
             plan = runner_of(fast).tables[step].plan_for(at)
-            staged = Staged(plan, plan.context(), at, Workspace(device))
+            staged = Staged(plan, plan.context(), at, workspace := Workspace(device))
             results = Route(staged, at)(inputs)
-            times = layer_times(staged.context, plan.loaded.library, staged.enqueue, PROFILE_RUNS)
+            found[step] = _layer_times(staged, workspace)
             torch.cuda.synchronize(device)
-            found[step] = {name: statistics.median(runs) for name, runs in times.items()}
             return results
 
         return call

@@ -48,7 +48,8 @@ class Change:
 class _Trial:
     def __init__(self, program: Program, compiler: Compiler, leaves: list[Any], device: torch.device) -> None:
         args, kwargs = as_call(program.signature, copied(leaves, device))
-        at_example = replace(program, listed=(program.signature.bind(leaves),))  # As the buckets will run it.
+        # As TensorRT's buckets will run it.
+        at_example = replace(program, listed=(program.signature.bind(leaves),), kernels=False)
         runner = Runner(at_example, device=device, store=compiler.store, adapt=False)
         self.call: Callable[[], Any] = lambda: runner(*args, **kwargs)
 

@@ -38,6 +38,19 @@ class BucketReport:
     """The sizes that it takes, as in `batch=1..4, length=8..64`. It pads them to the largest."""
 
 
+@dataclass(frozen=True)
+class BlocksReport:
+    """How long an engine with transformer blocks took in one bucket, in each of the two ways to run them."""
+
+    engine: int
+    sizes: str
+    """Empty for an engine of fixed shapes."""
+    tensorrt_seconds: float
+    kernels_seconds: float
+    runs_on: str
+    """Either "TensorRT" or "kernels"."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     engines: list[EngineReport]
@@ -49,6 +62,7 @@ class Report:
     """What calibration and tuning decided."""
     buckets: tuple[BucketReport, ...] = ()
     unpadded: tuple[Unpadded, ...] = ()
+    blocks: tuple[BlocksReport, ...] = ()
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         counts = [(len(self.engines), "engine"), (len(self.fallbacks), "fallback")]
@@ -72,8 +86,15 @@ class Report:
             )
         if self.buckets:
             yield table(["Bucket of engine", "Sizes"], [[bucket.engine, bucket.sizes] for bucket in self.buckets])
+        if self.blocks:
+            ms = "{:.3f} ms".format
+            rows: list[list[object]] = [
+                [b.engine, b.sizes or "fixed", ms(1e3 * b.tensorrt_seconds), ms(1e3 * b.kernels_seconds), b.runs_on]
+                for b in self.blocks
+            ]
+            yield table(["Blocks of engine", "Sizes", "TensorRT", "Own kernels", "Run on"], rows)
         if self.unpadded:
-            rows: list[list[object]] = [[u.symbol, u.layer, u.reason, u.source] for u in self.unpadded]
+            rows = [[u.symbol, u.layer, u.reason, u.source] for u in self.unpadded]
             yield table(["Not padded", "Layer", "Reason", "Source"], rows)
         if self.fallbacks:
             yield table(["Left to PyTorch", "Reason", "Source"], [[f.op, f.reason, f.source] for f in self.fallbacks])

@@ -8,11 +8,13 @@ import torch
 
 from stretto.graph.aten import leaves
 from stretto.graph.sizes import Condition
-from stretto.program.report import BucketReport, EngineReport, Report, describe
+from stretto.program.report import BlocksReport, BucketReport, EngineReport, Report, describe
 from stretto.program.signature import Signature
 from stretto.program.tree import Tree
 from stretto.targets.interface import Slot, Step
 from stretto.targets.tensorrt.step import Bucket, EngineStep
+
+RUNS_ON = {False: "TensorRT", True: "kernels"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,13 +86,16 @@ class Program:
     kernels: bool = False
     """Whether Stretto's own kernels may run a part of an engine, where the machine has what they need."""
 
-    def _buckets(self) -> Iterator[tuple[int, Bucket]]:
-        """Each with its engine's place in the report, which has them in the order of building and not of running."""
+    def _engines(self) -> Iterator[tuple[int, EngineStep]]:
+        """Each with its place in the report, which has them in the order of building and not of running."""
         unclaimed = dict(enumerate(self.report.engines))
         for step in (step for variant in self.variants for step in variant.engines()):
             number = next((n for n, engine in unclaimed.items() if engine.plan_bytes == len(step.plan)), 0)
             unclaimed.pop(number, None)
-            yield from ((number, bucket) for bucket in step.buckets)
+            yield number, step
+
+    def _buckets(self) -> Iterator[tuple[int, Bucket]]:
+        return ((number, bucket) for number, step in self._engines() for bucket in step.buckets)
 
     def listed_engines(self) -> list[EngineReport]:
         """The static engines that `specialize` asked for."""
@@ -103,8 +108,14 @@ class Program:
     def reporting_buckets(self, notes: Iterable[str]) -> "Program":
         """The program with a report that lists its buckets, and the sizes that cannot be padded."""
         paddings = (step.padding for variant in self.variants for step in variant.engines() if step.padding)
+        blocks = (
+            BlocksReport(n, describe(x.ranges), x.tensorrt_seconds, x.kernels_seconds, RUNS_ON[bool(x.tiles)])
+            for n, step in self._engines()
+            for x in step.choices
+        )
         report = replace(
             self.report,
+            blocks=tuple(blocks),
             buckets=tuple(BucketReport(number, describe(bucket.ranges)) for number, bucket in self._buckets()),
             unpadded=tuple(dict.fromkeys(entry for padding in paddings for entry in padding.unpadded)),
             notes=tuple(dict.fromkeys([*self.report.notes, *notes])),

@@ -1,7 +1,6 @@
 """Fills a model's bucket tables when it starts: chooses the buckets, builds those that it lacks, and tries them."""
 
 import math
-import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -13,17 +12,16 @@ from stretto.errors import StrettoError
 from stretto.graph.sizes import Point
 from stretto.program.report import describe
 from stretto.progress import progress
+from stretto.runtime.bucket_maker import BucketMaker, processes_for
+from stretto.runtime.choosing import Chooser
 from stretto.runtime.ladder import Ladder
 from stretto.runtime.plans import Plan
-from stretto.runtime.store import plan_for, platform
+from stretto.runtime.store import plan_for
 from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.trial import is_miscompiled, is_wrong
-from stretto.system import cores
-from stretto.targets.tensorrt import layers, library
-from stretto.targets.tensorrt.build import jobs, processes
-from stretto.targets.tensorrt.execution import LoadedPlan
-from stretto.targets.tensorrt.padding.weights import without_data
-from stretto.targets.tensorrt.step import Bucket, Ranges
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.build import processes
+from stretto.targets.tensorrt.step import Bucket
 
 MEMORY_SHARE = 0.1
 """A model's buckets and further workspaces may take this much of the GPU's memory, besides one copy of the weights."""
@@ -32,7 +30,6 @@ BYTES_A_CONTEXT = 72 << 20
 MAX_FIRST, MAX_FOR_ONE_LISTED = 24, 4
 """How many buckets an engine starts with at most, and how many a listed size gets if it leaves symbols open."""
 MIN_GAIN = 0.005
-_GPU_BYTES_A_PROCESS = 1 << 30
 _USUAL_GPU_BYTES = 16 << 30
 
 
@@ -51,68 +48,12 @@ def bytes_each(table: BucketTable) -> int:
 
 def bytes_of_contexts(tables: Sequence[BucketTable]) -> int:
     """What one more workspace takes on the GPU, besides its scratch memory."""
-    return BYTES_A_CONTEXT * sum(len(table.plans()) for table in tables)
+    return BYTES_A_CONTEXT * sum(plan.contexts for table in tables for plan in table.plans())
 
 
 def bytes_left(tables: Sequence[BucketTable]) -> float:
-    return budget(tables[0].site) - sum(len(table.entries) * bytes_each(table) for table in tables if table.entries)
-
-
-class BucketMaker:
-    """Makes one engine's buckets, and keeps them in the cache."""
-
-    def __init__(self, table: BucketTable) -> None:
-        self._table, self._site = table, table.site
-        self._graph, self._shared = without_data(table.step.graph, table.padding.weights)
-        self._platform = platform(self._site.tensorrt, self._site.gpu)
-
-    def _key(self, ranges: Ranges) -> str:
-        inputs = self._table.padding.sizes, [weight.order for weight in self._shared]
-        return f"bucket; {self._platform}; {self._graph.digest}; {inputs}; {ranges}"
-
-    def is_ready(self, bucket: Bucket) -> bool:
-        """Whether it has been built, and on a GPU, compiled and tried on this kind."""
-        return bool(bucket.plan) and (self._site.gpu is None or bucket.platform == self._platform)
-
-    def cached(self, bucket: Bucket) -> Bucket:
-        store = self._site.store
-        if self.is_ready(bucket) or not store or not self._table.has_layers:
-            return bucket
-        if (both := store.get(self._key(bucket.ranges))) is None:
-            return bucket
-        end = 8 + int.from_bytes(both[:8])
-        return replace(bucket, plan=both[8:end], kernels=both[end:], platform=self._platform)
-
-    def job(self, bucket: Bucket, compiles_kernels: bool, cautious: bool) -> processes.Job:
-        return partial(
-            jobs.build_bucket,
-            graph=self._graph,
-            shared=self._shared,
-            true=self._table.padding.sizes,
-            bucket=Bucket(bucket.ranges, bucket.listed, b"" if cautious else bytes(bucket.plan)),
-            on_gpu=compiles_kernels and self._site.gpu is not None,
-            cautious=cautious,
-        )
-
-    def load(self, bucket: Bucket) -> Plan | None:
-        site = self._site
-        if site.gpu is None:
-            return None
-        key = f"kernels in place of {len(bucket.kernels)}; {zlib.crc32(bucket.kernels)}; {self._platform}"
-        kernels = (site.store and site.store.get(key)) or bucket.kernels
-        loaded = LoadedPlan(zlib.decompress(bucket.plan), site.tensorrt, [kernels] if kernels else [])
-        plan = Plan.of_bucket(self._table.step, bucket.ranges, loaded, site.weights)
-        if site.store and plan.loaded.refused_kernels:
-            site.store.put(key, plan.loaded.kernel_bytes())
-        return plan
-
-    def passed(self, bucket: Bucket, plan: Plan | None) -> Bucket:
-        """A new bucket that has been tried, as it is kept."""
-        bucket = replace(bucket, kernels=plan.loaded.kernel_bytes() if plan else b"", platform=self._platform)
-        if self._site.store and self._table.has_layers:
-            content = b"".join([len(bucket.plan).to_bytes(8), bucket.plan, bucket.kernels])
-            self._site.store.put(self._key(bucket.ranges), content)
-        return bucket
+    counts = {table: sum(plan.contexts if plan else 1 for _, plan in table.entries) for table in tables}
+    return budget(tables[0].site) - sum(count * bytes_each(table) for table, count in counts.items() if count)
 
 
 def _listed(table: BucketTable, points: Sequence[Point]) -> Iterator[Bucket]:
@@ -144,17 +85,21 @@ def _built(
     site: Site, missing: Sequence[tuple[BucketMaker, Bucket]], cautious: bool
 ) -> Generator[Bucket | StrettoError, None, None]:
     """In order. Starting a process takes seconds, so a lone bucket's kernels are compiled when it is loaded."""
-    count = min(len(missing), cores()) if site.tensorrt == library.RTX else 1  # Classic times kernels on the GPU.
-    if site.gpu is not None:
-        count = min(count, torch.cuda.mem_get_info(site.device)[0] // 2 // _GPU_BYTES_A_PROCESS)
+    count = processes_for(site, len(missing))
     work = [maker.job(bucket, compiles_kernels=count > 1, cautious=cautious) for maker, bucket in missing]
     return processes.each(work, site.tensorrt, count if count > 1 else 0, site.gpu or 0)
 
 
 def _add(
-    found: Sequence[tuple[BucketTable, Bucket]], makers: Mapping[BucketTable, BucketMaker], cautious: bool
+    found: Sequence[tuple[BucketTable, Bucket]],
+    makers: Mapping[BucketTable, BucketMaker],
+    choosers: Mapping[BucketTable, Chooser],
+    cautious: bool,
 ) -> list[tuple[BucketTable, Bucket, str]]:
-    """Put each bucket in its table, once it is built and tried. Returns those that fail, with the reason."""
+    """Put each bucket in its table, once it is built and tried. Returns those that fail, with the reason.
+
+    One whose calls are known to go to Stretto's own kernels is not loaded.
+    """
     if not found:
         return []
     site, failures = found[0][0].site, []
@@ -165,7 +110,8 @@ def _add(
             announce("Building buckets", done, len(found))
             maker = makers[table]
             if maker.is_ready(given):
-                table.add(given, maker.load(given))
+                choice = choosers[table].known(given.ranges) if table in choosers else None
+                table.add(given, None if choice and choice.tiles else maker.load(given))
             elif isinstance(bucket := next(built), StrettoError):
                 failures.append((table, given, f"it does not build: {bucket}"))
             elif (
@@ -193,23 +139,38 @@ def _try_dynamic_engine(table: BucketTable) -> None:
         )
 
 
+def _choose(table: BucketTable, chooser: Chooser | None) -> list[str]:
+    """With no GPU, what a file says of the last one is kept."""
+    choices, failures = chooser.choose() if chooser else ([], [])
+    if table.site.gpu is not None:
+        table.step = replace(table.step, choices=tuple(choices))
+        for bucket in [bucket for bucket, plan in table.entries if plan is None]:
+            table.replace(bucket.ranges, BucketMaker(table).load(bucket))
+    places = [(f" at {describe(ranges)}" if ranges else "", reason) for ranges, reason in failures]
+    return [f"Stretto's own kernels are not used{place}, as {reason}" for place, reason in places]
+
+
 def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -> list[str]:
     """Give the tables their saved buckets, those `listed`, and if it `covers`, a ladder over the whole range.
 
     A bucket that fails is built again with fewer fusions. Returns a note for each that fails twice.
     A larger one, or the dynamic engine, takes its calls.
     """
-    if not (tables := [table for table in tables if table.step.graph.dynamic]):
-        return []
-    wanted = _wanted(tables, listed, covers)
+    choosers = {table: chooser for table in tables if (chooser := Chooser.of(table))}
+    dynamic = [table for table in tables if table.step.graph.dynamic]
+    wanted = _wanted(dynamic, listed, covers) if dynamic else {}
     makers = {table: BucketMaker(table) for table in wanted}
     found = [(table, makers[table].cached(bucket)) for table, buckets in wanted.items() for bucket in buckets]
     is_new = not all(makers[table].is_ready(bucket) for table, bucket in found)
-    failures = _add(found, makers, cautious=False)
+    failures = _add(found, makers, choosers, cautious=False)
     again = [(table, bucket) for table, bucket, _ in failures if table.has_layers]
-    failures = [failure for failure in failures if not failure[0].has_layers] + _add(again, makers, cautious=True)
-    for table in tables:
+    failures = [x for x in failures if not x[0].has_layers] + _add(again, makers, choosers, cautious=True)
+    notes = [f"The bucket for {describe(bucket.ranges)} is left out, as {reason}" for _, bucket, reason in failures]
+    for table in dynamic:
         _try_dynamic_engine(table)
-    if is_new and tables[0].site.gpu is not None:  # The evaluator may have taken gigabytes for the trials.
+    for table in tables:
+        notes += _choose(table, choosers.get(table))
+    if (is_new or choosers) and tables[0].site.gpu is not None:  # Trials and the plans that lost took gigabytes.
+        tables[0].site.weights.release_unused()
         torch.cuda.empty_cache()
-    return [f"The bucket for {describe(bucket.ranges)} is left out, as {reason}" for _, bucket, reason in failures]
+    return notes

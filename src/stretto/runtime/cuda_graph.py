@@ -29,7 +29,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def enter_thread(device: int) -> None:
-    """Put a new thread of ours on a GPU. Its allocations then do not spoil a graph that the application is recording."""
+    """Put a new thread of ours on a GPU. Its allocations then do not spoil a graph that the application records."""
     _checked(driver.cuCtxSetCurrent(_primary_context(device)))
     _checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
 

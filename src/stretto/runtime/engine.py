@@ -7,11 +7,11 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.graph.sizes import Point, evaluate_shape
-from stretto.runtime.plans import Plan
+from stretto.runtime.plans import Plan, Runnable
 from stretto.runtime.staging import Route, Staged, bytes_needed
 from stretto.runtime.table import BucketTable
 from stretto.runtime.workspace import Workspace
-from stretto.targets.tensorrt.execution import ALIGNMENT, Context
+from stretto.targets.tensorrt.execution import ALIGNMENT
 
 MAX_ROUTES = 4096
 MIN_RESHAPES = 1000
@@ -32,9 +32,9 @@ class Engine:
         self._cuda_graphs = cuda_graphs and not self._outline.has_control_flow
         self._entries = table.entries
         self._staged: dict[Plan, Staged] = {}
-        self._reserved: dict[Plan, Context] = {}
+        self._reserved: dict[Plan, Runnable] = {}
         self._routes: dict[object, Route | None] = {}
-        self._context: Context | None = None
+        self._context: Runnable | None = None
         """The one for any shape."""
         self._last_key: object = None
         self._reshapes, self._contexts = 0, 1
@@ -46,7 +46,7 @@ class Engine:
         """Take one for each plan now, before another workspace does."""
         self._reserved = {plan: plan.context() for plan in self._table.plans()}
 
-    def _context_for(self, plan: Plan) -> Context:
+    def _context_for(self, plan: Plan) -> Runnable:
         return self._reserved.pop(plan, None) or plan.context()
 
     def warm_up(self) -> None:
@@ -150,7 +150,7 @@ class Engine:
         return torch.empty(shape, dtype=plan.dtypes[index], device=self._workspace.device)
 
     def _run_in_place(
-        self, plan: Plan, context: Context, scratch: tuple[int, int], inputs: Sequence[torch.Tensor], point: Point
+        self, plan: Plan, context: Runnable, scratch: tuple[int, int], inputs: Sequence[torch.Tensor], point: Point
     ) -> list[torch.Tensor]:
         """With no padding, the plan can read the caller's tensors where they lie."""
         buffers = [

@@ -1,7 +1,9 @@
 """Plans on the GPU: an engine for its whole range, or one of its buckets with the weights that buckets share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -9,8 +11,10 @@ from stretto import weights
 from stretto.graph import sizes
 from stretto.graph.sizes import Expr, Point
 from stretto.runtime.store import Store, load_plan
+from stretto.targets.kernels.blocks.weights import as_tensor
 from stretto.targets.tensorrt.execution import Context, LoadedPlan
 from stretto.targets.tensorrt.layers.graph import Graph
+from stretto.targets.tensorrt.library import Library
 from stretto.targets.tensorrt.padding.capacity import capacity, narrowed
 from stretto.targets.tensorrt.step import EngineStep, Ranges, SharedWeight
 
@@ -20,22 +24,47 @@ class DeviceWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._held: dict[object, torch.Tensor] = {}
+        self._held: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
+        self._recent: list[torch.Tensor] = []
+
+    def get(self, key: object, make: Callable[[torch.device], torch.Tensor]) -> torch.Tensor:
+        if (tensor := self._held.get(key)) is None:
+            self._recent.append(tensor := self._held.setdefault(key, make(self._device)))
+        return tensor
 
     def __getitem__(self, weight: SharedWeight) -> torch.Tensor:
-        constant = weight.constant
-        if (key := (constant.digest, constant.dtype, constant.shape, weight.order)) not in self._held:
-            flat = torch.from_numpy(constant.data).to(self._device).view(getattr(torch, constant.dtype))
-            self._held[key] = flat.view(constant.shape).permute(weight.order).contiguous()
-            weights.release(constant.data)
-        return self._held[key]
+        def make(device: torch.device) -> torch.Tensor:
+            tensor = as_tensor(weight.constant, device).permute(weight.order).contiguous()
+            weights.release(weight.constant.data)
+            return tensor
+
+        return self.get((*weight.constant.identity(), weight.order), make)
+
+    def release_unused(self) -> None:
+        """Let go of those that no plan reads."""
+        self._recent.clear()
+
+
+class Loaded(Protocol):
+    scratch_bytes: int
+    library: Library
+
+
+class Runnable(Protocol):
+    """One set of shapes and addresses for a plan."""
+
+    def set_shapes(self, shapes: Sequence[Sequence[int]]) -> None: ...
+
+    def capturable(self, stream: int) -> bool: ...
+
+    def launch(self, inputs: Sequence[int], outputs: Sequence[int], scratch: tuple[int, int], stream: int) -> None: ...
 
 
 @dataclass(eq=False)
 class Plan:
     graph: Graph
-    loaded: LoadedPlan
-    spare: list[Context]
+    loaded: Loaded
+    spare: list[Runnable]
     """Contexts that nobody has taken yet. The first is the one that compiled its kernels."""
     ranges: Ranges = ()
     true_sizes: tuple[Expr, ...] = ()
@@ -60,7 +89,12 @@ class Plan:
         plan.add_spare()
         return plan
 
-    def context(self) -> Context:
+    @property
+    def contexts(self) -> int:
+        """How many of TensorRT's it takes in each workspace."""
+        return 1
+
+    def context(self) -> Runnable:
         """One that nobody else has."""
         try:
             return self.spare.pop()
@@ -70,9 +104,10 @@ class Plan:
     def add_spare(self) -> None:
         self.spare.append(self._new_context())
 
-    def _new_context(self) -> Context:
-        context = Context(self.loaded)
-        context.bind(len(self.graph.inputs) + 1, [weight.data_ptr() for weight in self.weights], self.weights)
+    def _new_context(self) -> Runnable:
+        assert isinstance(self.loaded, LoadedPlan)
+        context, first = Context(self.loaded), len(self.graph.inputs) + bool(self.true_sizes)
+        context.bind(first, [weight.data_ptr() for weight in self.weights], self.weights)
         return context
 
     def shapes(self, point: Point) -> list[tuple[int, ...]]:

@@ -15,9 +15,11 @@ import torch
 from stretto.errors import StrettoError, StrettoWarning
 from stretto.graph.sizes import Point
 from stretto.program.report import describe
-from stretto.runtime.bucketing import BucketMaker, budget, bytes_each, bytes_left
+from stretto.runtime.bucket_maker import BucketMaker
+from stretto.runtime.bucketing import budget, bytes_each, bytes_left
 from stretto.runtime.cuda_graph import enter_thread, own_stream
 from stretto.runtime.ladder import SAMPLES
+from stretto.runtime.mixed import MixedPlan
 from stretto.runtime.plans import Plan
 from stretto.runtime.table import BucketTable
 from stretto.runtime.trial import is_wrong
@@ -119,7 +121,9 @@ class Refiner:
             _background().put(self._working_on(self._build, table, calls))
 
     def _build(self, table: BucketTable, calls: list[tuple[Point, int]]) -> None:
-        if not table.ladder.symbols or bytes_left(self._tables) < bytes_each(table):
+        # Stretto's own kernels work only on a call's true rows, so a tighter bucket would gain little.
+        calls = [call for call in calls if not isinstance((table.find(call[0]) or (None, None))[1], MixedPlan)]
+        if not calls or not table.ladder.symbols or bytes_left(self._tables) < bytes_each(table):
             return
         have = [*(bucket.ranges for bucket in table.buckets), *(r for other, r in self._tried if other is table)]
         for ranges in table.ladder.choose(

@@ -30,6 +30,7 @@ from stretto.runtime.spares import Spares
 from stretto.runtime.store import Store
 from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.workspace import Workspace
+from stretto.targets import kernels
 
 MAX_BINDINGS = 4096
 MAX_WORKSPACES = 8
@@ -76,7 +77,9 @@ class Runner:
         self._by_stream: dict[int, _Copy] = {}
         self._assigning = threading.RLock()
         self._successor: Runner | None = None
-        site = self._site = Site(program.tensorrt, device, store)
+        with self._on_device():  # Each kernel takes the host microseconds to launch, unless a graph holds them all.
+            own_kernels = program.kernels and cuda_graphs and kernels.is_available()
+        site = self._site = Site(program.tensorrt, device, store, own_kernels)
         self.tables = {
             s: BucketTable(s, variant.condition, site) for variant in program.variants for s in variant.engines()
         }

@@ -12,9 +12,9 @@ from stretto import compat
 from stretto.errors import StrettoError
 from stretto.graph.sizes import Point, evaluate, evaluate_shape
 from stretto.runtime.cuda_graph import CudaGraph, write_numbers
-from stretto.runtime.plans import Plan
+from stretto.runtime.plans import Plan, Runnable
 from stretto.runtime.workspace import Workspace
-from stretto.targets.tensorrt.execution import ALIGNMENT, Context
+from stretto.targets.tensorrt.execution import ALIGNMENT
 
 
 def _offsets(plan: Plan, shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -31,7 +31,7 @@ def bytes_needed(plan: Plan) -> int:
 class Staged:
     """A graph holds the state of its context, so no other shape may use this one."""
 
-    def __init__(self, plan: Plan, context: Context, point: Point, workspace: Workspace) -> None:
+    def __init__(self, plan: Plan, context: Runnable, point: Point, workspace: Workspace) -> None:
         self.plan, self.context, self._workspace = plan, context, workspace
         shapes, count = plan.shapes(point), len(plan.graph.inputs)
         *starts, self.sizes, scratch, end = _offsets(plan, shapes)
@@ -44,13 +44,13 @@ class Staged:
         base = self.memory.data_ptr()
         self.sizes += base
         self.scratch = base + scratch, end - scratch
-        self._reads = [*(base + start for start in starts[:count]), *[self.sizes] * bool(plan.true_sizes)]
-        self._writes = [base + start for start in starts[count:]]
+        self.reads = [*(base + start for start in starts[:count]), *[self.sizes] * bool(plan.true_sizes)]
+        self.writes = [base + start for start in starts[count:]]
         self.graph: CudaGraph | None = None
         context.set_shapes(shapes[:count])
 
     def enqueue(self) -> None:
-        self.context.launch(self._reads, self._writes, self.scratch, compat.raw_stream(self._workspace.index))
+        self.context.launch(self.reads, self.writes, self.scratch, compat.raw_stream(self._workspace.index))
 
     def record(self) -> bool:
         """Make the graph, if a graph can hold the plan. It must have run once."""

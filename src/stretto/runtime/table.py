@@ -11,7 +11,7 @@ from stretto.runtime.ladder import Ladder, contains
 from stretto.runtime.plans import DeviceWeights, Plan
 from stretto.runtime.store import Store
 from stretto.targets.tensorrt.padding import padding_of
-from stretto.targets.tensorrt.step import Bucket, EngineStep, Padding
+from stretto.targets.tensorrt.step import Bucket, EngineStep, Padding, Ranges
 
 
 @dataclass
@@ -21,6 +21,9 @@ class Site:
     tensorrt: str
     device: torch.device
     store: Store | None
+    kernels: bool = False
+    """Whether Stretto's own kernels may run here."""
+    skips_padding: bool = False
     workspaces: int = 1
     weights: DeviceWeights = field(init=False)
 
@@ -69,6 +72,15 @@ class BucketTable:
     def plan_for(self, point: Point) -> Plan:
         found = self.find(point)
         return found[1] if found and found[1] else self.general()
+
+    def plan_of(self, ranges: Ranges) -> Plan:
+        """That of a bucket, or with no ranges, of an engine of fixed shapes."""
+        return next((plan for bucket, plan in self.entries if plan and bucket.ranges == ranges), None) or self.general()
+
+    def replace(self, ranges: Ranges, plan: Plan | None) -> None:
+        """Only before the first call."""
+        self.entries = tuple((bucket, plan if bucket.ranges == ranges else old) for bucket, old in self.entries)
+        self._general = self._general if ranges else plan
 
     def add(self, bucket: Bucket, plan: Plan | None) -> None:
         entries = [*self.entries, (bucket, plan)]

@@ -66,7 +66,14 @@ def _run(plan: Plan, inputs: Tensors, point: Point, device: torch.device) -> Ten
     return results
 
 
-def is_wrong(plan: Plan, point: Point, device: torch.device, other: Callable[[], Plan], evaluates: bool = True) -> bool:
+def is_wrong(
+    plan: Plan,
+    point: Point,
+    device: torch.device,
+    other: Callable[[], Plan],
+    evaluates: bool = True,
+    given: Tensors | None = None,
+) -> bool:
     """Whether `plan` is far from the evaluator where the `other` plan is not, which rounding cannot explain.
 
     Unless it `evaluates`, the other plan is taken to be right. That is quicker, and needs no weights from the host.
@@ -76,7 +83,7 @@ def is_wrong(plan: Plan, point: Point, device: torch.device, other: Callable[[],
     if graph.has_control_flow:  # A loop might never end.
         return False
     try:
-        inputs = [_made_up(tensor, point, generator) for tensor in graph.inputs]
+        inputs = [x.to(generator.device) for x in given or (_made_up(t, point, generator) for t in graph.inputs)]
         with device, torch.autocast("cuda", enabled=False):
             expected = reference.evaluate(graph, inputs, point) if evaluates else _run(other(), inputs, point, device)
     except (StrettoError, RuntimeError):  # These inputs do not suit the engine, or the evaluator lacks memory.

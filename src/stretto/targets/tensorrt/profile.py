@@ -8,7 +8,7 @@ from stretto.targets.tensorrt.execution import Context
 from stretto.targets.tensorrt.library import Library
 
 
-def layer_times(context: Context, library: Library, launch: Callable[[], None], runs: int) -> dict[str, list[float]]:
+def layer_times(context: Context, library: Library, launch: Callable[[], object], runs: int) -> dict[str, list[float]]:
     """Each layer's milliseconds in each `launch` of a context that has run once. It is of no use afterwards."""
     times: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * runs)
     run = 0

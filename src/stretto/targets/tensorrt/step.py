@@ -64,6 +64,21 @@ class Bucket:
 
 
 @dataclass(frozen=True, eq=False)
+class Choice:
+    """Whether TensorRT or Stretto's own kernels run an engine's transformer blocks, as measured in one bucket."""
+
+    ranges: Ranges
+    """Empty for an engine of fixed shapes."""
+    platform: str
+    tensorrt_seconds: float = 0.0
+    kernels_seconds: float = 0.0
+    tiles: tuple[tuple[int | str, ...], ...] = ()
+    """The fastest tile for each kind of kernel. Empty if TensorRT was chosen."""
+    engines: tuple[Bucket, ...] = ()
+    """For the layers before, between and after the blocks."""
+
+
+@dataclass(frozen=True, eq=False)
 class EngineStep:
     graph: Graph
     plan: Blob
@@ -76,6 +91,7 @@ class EngineStep:
     buckets: tuple[Bucket, ...] = ()
     covered: bool = False
     """Whether buckets have been chosen for the whole range, and not only for the sizes in `specialize`."""
+    choices: tuple[Choice, ...] = ()
 
     @property
     def measures(self) -> tuple[()]:

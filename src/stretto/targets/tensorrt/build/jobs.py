@@ -124,7 +124,7 @@ def build_bucket(
             if bucket.plan:
                 plan = zlib.decompress(bucket.plan)
             else:
-                static = with_rounded_operands(padded(graph, bucket.ranges, true))
+                static = with_rounded_operands(padded(graph, bucket.ranges, true) if true else graph)
                 plan = with_no_lost_copy(
                     partial(_plan, bench, shared=shared), kept_apart(static) if cautious else static
                 )

@@ -1,0 +1,125 @@
+"""The kernel for attention. A program takes some queries of one head, and keeps a running softmax over the keys."""
+
+import math
+from typing import NamedTuple
+
+from stretto.targets.kernels.blocks.indices import whole
+from stretto.targets.kernels.blocks.packing import when_open
+from stretto.targets.kernels.blocks.schedule import Operation
+from stretto.targets.kernels.blocks.values import Attention, walk
+from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Setting, Table, Writer, next_power_of_two
+from stretto.targets.kernels.kernel import Launch
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    edges: int = 0
+    registers: int = 0
+    """Whether the keys that need masking get a loop of their own."""
+
+
+def tiles(operation: Operation, setting: Setting, processors: int) -> list[Tile]:
+    """The few that are worth timing, the likeliest first."""
+    return [Tile(16, 16, 4, 2, True)]
+
+
+def _write_keys(writer: Writer, operation: Operation, tile: Tile, keys: str, masks_keys: bool) -> None:
+    """One loop, from the first of `keys` to the second. Unless it `masks_keys`, all of them are there and open."""
+    attention = operation.core
+    assert isinstance(attention, Attention)
+    ragged = {"c": "inside"} if next_power_of_two(max(attention.size, 16)) != attention.size else {}
+    writer.add(f"for left in tl.range({keys}, {tile.keys}{', num_stages=1' * (masks_keys and tile.edges == 2)}):")
+    writer.depth += 1
+    writer.add(f"""
+        others = left + tl.arange(0, {tile.keys})
+        key, present = first + others[None, :], others[None, :] < length
+    """)
+    masks = [*ragged.values(), *["(others[:, None] < length)"] * masks_keys]
+    for name, read in (("k", attention.keys), ("v", attention.values)):
+        if read in operation.reads:
+            buffer, at = operation.reads[read], whole("c", operation.reads[read].width)
+        else:
+            buffer, at = operation.reads[read.detail[0]], read.detail[1]
+        address = writer.address(buffer, at, Scope(attention.width, {}), "(start + others[:, None])")
+        writer.add(f"{name} = tl.load({address}{f', {_all(masks)}, 0.0' * bool(masks)})")
+    writer.add("raw = tl.dot(q, tl.trans(k))")
+    terms = walk([attention.scores])
+    scope = Scope(attention.width, {"t": "present"} if masks_keys else {}, column="origin")
+    scope.names |= {value: "raw" for value in terms if value.function == "scores"}
+    scope.names |= {} if masks_keys else {mask: when_open(mask) for mask in writer.setting.masks}
+    is_masked = any(value.function in ("outside", "select") and value not in scope.names for value in terms)
+    writer.add(f"scores = {writer.value(attention.scores, scope)}")
+    if masks_keys:
+        seen = "present & (others[None, :] <= own)" if attention.causal else "present"
+        writer.add(f"scores = tl.where({seen}, scores, -float('inf'))")
+    # A mask may hold numbers so large that multiplying them first would round their difference far from zero.
+    exponent = (
+        f"(scores - shift[:, None]) * {LOG2_E}" if is_masked else f"scores * {LOG2_E} - shift[:, None] * {LOG2_E}"
+    )
+    writer.add(f"""
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        shift = tl.where(higher == -float('inf'), 0.0, higher)
+        weights, fade = tl.exp2({exponent}), tl.exp2((highest - shift) * {LOG2_E})
+        total, highest = total * fade + tl.sum(weights, 1), higher
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None])
+    """)
+    writer.depth -= 1
+
+
+def _all(masks: list[str]) -> str:
+    return " & ".join(masks)
+
+
+def write_attention(writer: Writer, operation: Operation, tile: Tile) -> Launch:
+    attention = operation.core
+    assert isinstance(attention, Attention)
+    setting, size, heads = writer.setting, attention.size, attention.width // attention.size
+    lanes, blocks = next_power_of_two(max(size, 16)), math.ceil(setting.length / tile.queries)
+    count = writer.integer(blocks)
+    # The last queries of a causal sequence take longest, so they start first.
+    writer.add(f"""
+        top = ({count} - 1 - tl.program_id(0) % {count}) * {tile.queries}
+        origin, sequence = tl.program_id(0) // {count} % {heads} * {size}, tl.program_id(0) // {count} // {heads}
+    """)
+    if setting.is_packed:
+        writer.add(f"""
+            span = {writer.pointer(Table.SPANS, "int32")} + 3 * sequence
+            start, first, length = tl.load(span), tl.load(span + 1), tl.load(span + 2)
+            if top >= length:
+                return
+        """)
+    else:
+        writer.add(f"length = {writer.integer(setting.length, hints=True)}\nstart, first = sequence * length, 0")
+    writer.add(f"""
+        own = top + tl.arange(0, {tile.queries})[:, None]
+        live, row, place = own < length, start + tl.minimum(own, length - 1), first + tl.minimum(own, length - 1)
+        lane = tl.arange(0, {lanes})[None, :]
+        column, inside = origin + lane, lane < {size}
+    """)
+    keys = f"{writer.pointer(Table.KEYS, 'int32')} + 2 * sequence" if setting.masks else ""
+    writer.add(f"clear, end = tl.load({keys}), tl.load({keys} + 1)" if keys else "clear, end = length, length")
+    if attention.causal:
+        writer.add(f"clear, end = tl.minimum(clear, top), tl.minimum(end, top + {tile.queries})")
+    masks = {"c": "inside"} if lanes != size else {}
+    writer.wait([attention.queries], scope := Scope(attention.width, masks))
+    queries = writer.value(attention.queries, scope)
+    writer.add(f"""
+        q = tl.where(live & inside, {queries}, 0.0).to({TYPES[attention.dtype][1]})
+        highest, total = tl.full(({tile.queries},), -float('inf'), tl.float32), tl.zeros(({tile.queries},), tl.float32)
+        mixed = tl.zeros(({tile.queries}, {lanes}), tl.float32)
+        edge = clear // {tile.keys} * {tile.keys}
+    """)
+    is_even = not (setting.is_packed or setting.masks or attention.causal or setting.length % tile.keys)
+    if tile.edges and not is_even:
+        _write_keys(writer, operation, tile, "0, edge", masks_keys=False)
+        _write_keys(writer, operation, tile, "edge, end", masks_keys=True)
+    else:
+        _write_keys(writer, operation, tile, "0, end", masks_keys=not is_even)
+    writer.add("result = mixed * (1.0 / total)[:, None]")
+    writer.store_results(Scope(attention.width, masks, dict.fromkeys(operation.own, "result")))
+    return writer.launch(
+        "attention", blocks * heads * setting.sequences, tile.warps, tile.stages, registers=tile.registers
+    )

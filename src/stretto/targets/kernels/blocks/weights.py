@@ -1,0 +1,59 @@
+"""Lays a stack's weights out as its kernels read them."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from stretto import weights
+from stretto.targets.kernels.blocks.values import Linear, Weights
+from stretto.targets.tensorrt.layers import LARGEST, Constant
+
+DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+
+
+class Packed(NamedTuple):
+    """One tensor of a product. The matrix has a row for each column of the result."""
+
+    weights: Weights
+    part: Literal["matrix", "scales", "bias"]
+
+    def identity(self) -> object:
+        """Equal for equal contents, whichever graph they come from."""
+        linears = [
+            (*(c and c.identity() for c in (x.weight, x.factor, x.bias)), x.transposed, x.scale)
+            for x in self.weights.linears
+        ]
+        return self.part, self.weights.eight_bits, self.weights.input_scale, *linears
+
+
+def as_tensor(constant: Constant, device: torch.device | str = "cpu") -> torch.Tensor:
+    return torch.from_numpy(constant.data).to(device).view(getattr(torch, constant.dtype)).view(constant.shape)
+
+
+def _per_column(constant: Constant | None, linear: Linear, default: float) -> torch.Tensor:
+    values = as_tensor(constant).float() if constant else torch.full((1, 1), default, device="cpu")
+    return values.reshape(-1, values.shape[-1]).expand(linear.copies, linear.width // linear.copies).flatten()
+
+
+def _matrix(linear: Linear, group: Weights, device: torch.device) -> torch.Tensor:
+    matrix = as_tensor(linear.weight, device)
+    matrix = (matrix if linear.transposed else matrix.mT).reshape(linear.width, linear.depth).contiguous()
+    weights.release(linear.weight.data)
+    if not group.eight_bits:
+        return matrix
+    steps, top = matrix.float() / linear.scale, LARGEST[group.eight_bits]
+    steps = steps.round().clamp(-top - 1, top) if group.eight_bits == "int8" else steps.clamp(-top, top)
+    return steps.to(DTYPES[group.eight_bits])
+
+
+def laid_out(item: Packed | Constant, device: torch.device) -> torch.Tensor:
+    if isinstance(item, Constant):
+        return as_tensor(item, device)
+    group, linears = item.weights, item.weights.linears
+    if item.part == "matrix":
+        matrices = [_matrix(linear, group, device) for linear in linears]
+        return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+    if item.part == "scales":
+        return torch.cat([_per_column(x.factor, x, 1) * (x.scale * group.input_scale) for x in linears]).to(device)
+    biases = torch.cat([_per_column(x.bias, x, 0) for x in linears])
+    return biases.to(getattr(torch, linears[0].weight.dtype)).to(device)

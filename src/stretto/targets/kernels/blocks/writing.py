@@ -1,0 +1,276 @@
+"""Writes values as the text of a Triton kernel.
+
+Sizes, scales and addresses are parameters, so all blocks and all buckets of a model share a few kernels.
+The layers may come from a file, so nothing of theirs is put in the text but whole numbers.
+"""
+
+import math
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from stretto.targets.kernels.blocks.indices import Position, fixed, flattened, whole
+from stretto.targets.kernels.blocks.schedule import Buffer, Operation
+from stretto.targets.kernels.blocks.values import Count, Matrix, Output, Value, walk
+from stretto.targets.kernels.kernel import Argument, Kernel, Launch, Pointer, Tiled
+from stretto.targets.tensorrt.layers import Constant
+from stretto.targets.tensorrt.layers.graph import Tensor
+
+MAX_PARTS = 4
+"""How many partial sums a product may leave for its reader to add up."""
+LOG2_E = math.log2(math.e)
+TYPES = {
+    "float32": ("fp32", "tl.float32"),
+    "float16": ("fp16", "tl.float16"),
+    "bfloat16": ("bf16", "tl.bfloat16"),
+    "fp8": ("fp8e4nv", "tl.float8e4nv"),
+    "int8": ("i8", "tl.int8"),
+    "bool": ("i8", "tl.int8"),
+    "int32": ("i32", "tl.int32"),
+    "int64": ("i64", "tl.int64"),
+}
+"""As a parameter, and in a kernel."""
+_TANH = f"(1.0 - 2.0 / (tl.exp2(({{}}) * {2 * LOG2_E}) + 1.0))"
+FORMULAS = {
+    "sum": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "prod": "{0} * {1}",
+    "div": "{0} / {1}",
+    "min": "tl.where({1} < {0}, {1}, {0})",
+    "max": "tl.where({1} > {0}, {1}, {0})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "equal": "{0} == {1}",
+    "greater": "{0} > {1}",
+    "less": "{0} < {1}",
+    "select": "tl.where({0}, {1}, {2})",
+    "not": "{0} == 0",
+    "neg": "-{0}",
+    "abs": "tl.abs({0})",
+    "recip": "1.0 / {0}",
+    "sqrt": "tl.sqrt({0})",
+    "exp": "tl.exp({0})",
+    "erf": "tl.erf({0})",
+    "isnan": "{0} != {0}",
+    "isinf": "tl.abs({0}) == float('inf')",
+    "relu": "tl.where({0} < 0.0, 0.0, {0})",
+    "leaky_relu": "tl.where({0} < 0.0, {0} * {1}, {0})",
+    "clip": "tl.where({0} < {1}, {1}, tl.where({0} > {2}, {2}, {0}))",
+    "sigmoid": f"1.0 / (tl.exp2({{0}} * {-LOG2_E}) + 1.0)",
+    "tanh": _TANH.format("{0}"),
+    "gelu_erf": f"0.5 * {{0}} * (1.0 + tl.erf({{0}} * {math.sqrt(0.5)}))",
+    "gelu_tanh": "0.5 * {0} * (1.0 + " + _TANH.format("{0} * (0.7978845608 + 0.0356774081 * {0} * {0})") + ")",
+}
+_ROUGH_TANH = "tl.inline_asm_elementwise('tanh.approx.f32 $0, $1;', '=f,f', [{0}], tl.float32, True, 1)"
+"""It has 11 good bits, which is plenty for a result that is stored in 8."""
+_ROUNDER = 3 << 22
+"""Adding it to a float32 leaves no bits for a fraction."""
+
+
+class Table(Enum):
+    """Where the rows of a packed stack are listed."""
+
+    SIZES = "the true sizes of the call"
+    COUNT = "how many rows there are"
+    SPANS = "for each sequence: its first row, its first place, and how many it has"
+    KEYS = "for each sequence: how many of its keys come before the first masked one, and up to the last open one"
+    PLACES = "for each row: its sequence and its place"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the kernels of one bucket are written for."""
+
+    capability: int
+    """Such as 90. With 0, they use none of the GPU's own instructions, and so run in Triton's interpreter."""
+    sequences: int
+    length: int
+    """The most that there is room for."""
+    is_packed: bool
+    masks: tuple[Value, ...]
+    """The masks on keys, if every attention has one."""
+    shape_of: Callable[[Tensor], tuple[int, ...]]
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.length
+
+
+@dataclass
+class Scope:
+    """The tile that values are computed for. It has `row`, `column`, `sequence` and `place`, and perhaps `key`."""
+
+    width: int
+    masks: dict[str, str]
+    """For a variable that may be out of range, the name of the mask that says where it is not."""
+    names: dict[Value, str] = field(default_factory=dict)
+    column: str = "column"
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+class Writer:
+    def __init__(self, setting: Setting, operation: Operation | None = None, parts: Mapping[Buffer, int] = {}) -> None:
+        """`parts` says which buffers hold partial sums, and how many."""
+        self.setting, self._parts = setting, parts
+        self._results = operation.results if operation else ()
+        self._reads: Mapping[Value | Matrix, Buffer] = operation.reads if operation else {}
+        self._is_rough = all(value.dtype in ("fp8", "int8") for value, _ in self._results) and setting.capability > 0
+        self._lines: list[str] = []
+        self._parameters: list[tuple[str, Argument]] = []
+        self.depth = 1
+
+    def add(self, text: str) -> None:
+        self._lines += textwrap.indent(textwrap.dedent(text).strip("\n"), "    " * self.depth).rstrip().splitlines()
+
+    def _parameter(self, kind: str, argument: Argument) -> str:
+        self._parameters.append((kind, argument))
+        return f"p{len(self._parameters) - 1}"
+
+    def integer(self, number: int, hints: bool = False) -> str:
+        """If it `hints` at a multiple of 16, loads can be wider, but other numbers need another kernel."""
+        return self._parameter("i32" + ":16" * (hints and number % 16 == 0), fixed(number))
+
+    def pointer(self, memory: object, dtype: str, offset: int = 0) -> str:
+        return self._parameter(f"*{TYPES[dtype][0]}" + ":16" * (offset % 16 == 0), Pointer(memory, dtype, offset))
+
+    def tiled(self, matrix: Tiled, rows: int, columns: int) -> str:
+        return self._parameter(f"tensordesc<{TYPES[matrix.dtype][0]}[{rows}, {columns}]>", matrix)
+
+    def count_rows(self) -> None:
+        packed = self.setting.is_packed
+        self.add(f"count = tl.load({self.pointer(Table.COUNT, 'int32')})" if packed else "")
+        self.add("" if packed else f"count = {self.integer(self.setting.rows)}")
+
+    def find_tokens(self) -> None:
+        """From `row`. The compiler drops this if nothing uses it."""
+        if self.setting.is_packed:
+            places = self.pointer(Table.PLACES, "int32")
+            self.add(f"sequence, place = tl.load({places} + 2 * row), tl.load({places} + 2 * row + 1)")
+        else:
+            length = self.integer(self.setting.length)
+            self.add(f"sequence, place = row // {length}, row % {length}")
+
+    def wait(self, roots: Sequence[Value] = (), scope: Scope | None = None) -> None:
+        """For the kernel before this one. The next may start then, and get as far as its own wait.
+
+        The weights in `roots` are loaded first, as they need not wait.
+        """
+        for value in (x for x in walk(roots, self._reads.__contains__) if x not in self._reads):
+            if scope and value.function == "outside" and isinstance(value.detail[0], Constant):
+                self.value(value, scope)
+        if self.setting.capability >= 90:
+            self.add("tl.extra.cuda.gdc_wait()\ntl.extra.cuda.gdc_launch_dependents()")
+
+    def position(self, at: Position, scope: Scope, hints: bool = True) -> str:
+        terms = [str(fixed(at.offset))] if at.offset or not at.terms else []
+        for (variable, unit, extent), step in at.terms:
+            if variable == "c":
+                digit = scope.column + f" // {fixed(unit)}" * (unit > 1)
+                digit += f" % {fixed(extent)}" * (unit * extent < scope.width)
+                factor = str(fixed(step)) if at.variables <= set("cbs") else self.integer(fixed(step), hints)
+            else:
+                digit = {"b": "sequence", "s": "place", "t": "key"}[variable]
+                factor = "1" if step == 1 and variable == "t" else self.integer(fixed(step), hints)
+            terms.append(f"{digit} * {factor}")
+        return f"({' + '.join(terms)})"
+
+    @staticmethod
+    def _mask(scope: Scope, variables: set[str] | str) -> str:
+        masks = [mask for variable, mask in scope.masks.items() if variable in variables]
+        return f", {' & '.join(masks)}, 0.0" if masks else ""
+
+    def address(self, buffer: Buffer, at: Position, scope: Scope, row: str = "row") -> str:
+        """The width is in the text, as all blocks of a model have the same few."""
+        dtype = "float32" if buffer in self._parts else buffer.dtype
+        return f"{self.pointer(buffer, dtype)} + {row} * {fixed(buffer.width)} + {self.position(at, scope)}"
+
+    def _load(self, buffer: Buffer, at: Position, scope: Scope) -> str:
+        address, mask = self.address(buffer, at, scope), scope.masks.get("c") if at.terms else None
+        if buffer not in self._parts:
+            return _widened(f"tl.load({address}{f', {mask}, 0.0' * bool(mask)})", buffer.dtype)
+        parts, apart = self.integer(self._parts[buffer]), self.integer(self.setting.rows * buffer.width, hints=True)
+        masks = [f"({part} < {parts})" + f" & {mask}" * bool(mask) for part in range(MAX_PARTS)]
+        return " + ".join(f"tl.load({address} + {part} * {apart}, {masks[part]}, 0.0)" for part in range(MAX_PARTS))
+
+    def _outside(self, value: Value, scope: Scope) -> str:
+        tensor, index = value.detail
+        at = flattened(index, tensor.shape if isinstance(tensor, Constant) else self.setting.shape_of(tensor))
+        is_wide = at.variables >= set("st") or ("c" in at.variables and "t" not in at.variables)
+        address = f"{self.pointer(tensor, value.dtype)} + {self.position(at, scope, hints=is_wide)}"
+        return _widened(f"tl.load({address}{self._mask(scope, at.variables)})", value.dtype)
+
+    def _formula(self, value: Value, scope: Scope) -> str:
+        if value in self._reads:
+            buffer = self._reads[value]
+            return self._load(buffer, whole("c", math.gcd(buffer.width, scope.width)), scope)
+        args = [self.value(arg, scope) for arg in value.args]
+        match value.function:
+            case "number":
+                return self._parameter("fp32", value.detail)
+            case "outside":
+                return self._outside(value, scope)
+            case "read":
+                return self._load(self._reads[value.detail[0]], value.detail[1], scope)
+            case "count":
+                return f"tl.load({self.pointer(value.detail[0], 'float32')})"
+            case "is":
+                return f"{self.position(value.detail[0], scope)} == {fixed(value.detail[1])}"
+            case "row_sum":
+                return f"tl.sum(tl.where(inside, {args[0]}, 0.0), 1)[:, None]"
+            case "cast":
+                return self._cast(args[0], value.dtype)
+            case "tanh" if self._is_rough:
+                return _ROUGH_TANH.format(*args)
+        return FORMULAS[value.function].format(*args)
+
+    def _cast(self, x: str, dtype: str) -> str:
+        """Storing a value finishes its cast to 8 bits. The GPU saturates FP8 by itself."""
+        if dtype == "bool":
+            return f"{x} != 0"
+        if dtype == "int8":
+            return f"tl.clamp({x}, -128.0, 127.0) + {_ROUNDER}.0 - {_ROUNDER}.0"
+        if dtype == "fp8":
+            return x if self.setting.capability else f"tl.clamp({x}, -448.0, 448.0)"
+        return f"tl.cast(tl.cast({x}, {TYPES[dtype][1]}), tl.float32)"
+
+    def value(self, value: Value, scope: Scope) -> str:
+        if value not in scope.names:
+            formula = self._formula(value, scope)
+            scope.names[value] = f"v{len(self._lines)}"
+            self.add(f"{scope.names[value]} = {formula}")
+        return scope.names[value]
+
+    def store_results(self, scope: Scope, by_tiles: Callable[[Buffer, str], None] | None = None) -> None:
+        """Where `live` rows and columns `inside` meet."""
+        names = [self.value(value, scope) for value, _ in self._results]
+        for name, (_, target) in zip(names, self._results, strict=True):
+            if isinstance(target, Count):
+                self.add(f"""
+                    found = tl.sum(tl.where(live & inside, {name}, 0.0))
+                    tl.atomic_add({self.pointer(target, "float32")}, found, found > 0)
+                """)
+            elif isinstance(target, Output):
+                at = flattened(target.index, self.setting.shape_of(target.tensor))
+                address = f"{self.pointer(target.tensor, target.tensor.dtype)} + {self.position(at, scope)}"
+                self.add(f"tl.store({address}, {name}, live & inside)")
+            elif by_tiles:
+                by_tiles(target, name)
+            else:
+                self.add(f"tl.store({self.address(target, whole('c', target.width), scope)}, {name}, live & inside)")
+
+    def launch(
+        self, name: str, programs: int, warps: int, stages: int = 1, loops: bool = False, registers: int = 0
+    ) -> Launch:
+        head = f"def {name}({', '.join(f'p{number}' for number in range(len(self._parameters)))}):"
+        kernel = Kernel(
+            "\n".join([head, *self._lines, ""]), name, tuple(k for k, _ in self._parameters), warps, stages, registers
+        )
+        return Launch(kernel, programs, tuple(argument for _, argument in self._parameters), loops)
+
+
+def _widened(load: str, dtype: str) -> str:
+    return f"({load} != 0)" if dtype == "bool" else load if dtype.startswith("int") else f"{load}.to(tl.float32)"
