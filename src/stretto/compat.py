@@ -493,3 +493,8 @@ def record_whole_stacks() -> None:
 
     if mode := get_proxy_mode():
         mode.tracer._record_forward_stack_traces_only = False
+
+
+def scaled_product(*operands_and_scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    """Of two FP8 matrices, each with one scale."""
+    torch._scaled_mm(*operands_and_scales, bias=bias, out_dtype=out.dtype, use_fast_accum=True, out=out)  # type: ignore[arg-type,misc]

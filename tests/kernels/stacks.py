@@ -74,8 +74,9 @@ def _run_stack(bucket, chosen, values, point, true):
             with interpreted():
                 triton.jit(function_of(action.kernel))[programs,](*map(argument, action.arguments, action.kernel.types))
         else:
-            operand, matrix, bias, result = (x and typed(x) for x in action)
-            result.copy_(operand.float() @ matrix.float().T + (0 if bias is None else bias))
+            operand, matrix, bias, result, *scales = (x and typed(x) for x in action)
+            scale = math.prod(scales) if action.matrix_scale else 1
+            result.copy_(operand.float() @ matrix.float().T * scale + (0 if bias is None else bias))
     return int(memory[Table.COUNT].view(torch.int32)[0]) if bucket.setting.is_packed else bucket.setting.rows
 
 

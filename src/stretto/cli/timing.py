@@ -26,7 +26,7 @@ from stretto.runtime.loading import EngineCall, Loader
 from stretto.runtime.mixed import PartsContext
 from stretto.runtime.plans import Plan, Runnable
 from stretto.runtime.staging import Route, Staged
-from stretto.runtime.stopwatch import best_seconds
+from stretto.runtime.stopwatch import seconds_of
 from stretto.runtime.workspace import Workspace
 from stretto.targets.kernels.kernel import name_of
 from stretto.targets.tensorrt.execution import Context
@@ -105,7 +105,7 @@ def _layer_times(staged: Staged, workspace: Workspace) -> dict[str, float]:
             found |= medians(context.engines[part], on_current_stream(enqueue))
         else:
             graph = CudaGraph(on_current_stream(enqueue, PROFILE_RUNS), workspace.capture_stream)
-            found[f"Own kernel {number}: {name_of(part)}"] = 1e3 * best_seconds([graph])[0] / PROFILE_RUNS
+            found[f"Own kernel {number}: {name_of(part)}"] = 1e3 * seconds_of([graph])[0] / PROFILE_RUNS
     return found
 
 

@@ -16,7 +16,7 @@ from stretto.runtime.bucket_maker import BucketMaker, side_by_side
 from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.mixed import LoadedPart, LoadedParts, MixedPlan
 from stretto.runtime.plans import Plan
-from stretto.runtime.stopwatch import Stopwatch, best_seconds, usual_inputs
+from stretto.runtime.stopwatch import Stopwatch, seconds_of, usual_inputs
 from stretto.runtime.store import platform
 from stretto.runtime.table import BucketTable
 from stretto.runtime.trial import is_wrong
@@ -128,11 +128,11 @@ class Chooser:
             for tile in tiles if len(tiles) > 1 else ():
                 try:
                     plan.loaded.use([*chosen[:number], tile, *chosen[number + 1 :]])
-                except StrettoError:  # It does not compile, or does not fit on this GPU.
+                    graphs[tile] = stopwatch.record()
+                except (StrettoError, RuntimeError):  # It does not compile or fit, or cuBLASLt has no such kernel.
                     continue
-                graphs[tile] = stopwatch.record()
             if graphs:
-                chosen[number] = min(zip(best_seconds(list(graphs.values())), graphs, strict=True))[1]
+                chosen[number] = min(zip(seconds_of(list(graphs.values())), graphs, strict=True))[1]
         plan.loaded.use(chosen)
         return chosen, stopwatch
 
@@ -142,7 +142,7 @@ class Chooser:
         inputs = usual_inputs(graph, point, any(stack.blocks.needs for stack in plan.loaded.stacks))
         tiles, ours = self._tune(plan, inputs, point)
         with closing(ours), closing(Stopwatch(rival, inputs, point, device)) as theirs:
-            kernels, tensorrt = best_seconds([ours.record(), theirs.record()])
+            kernels, tensorrt = seconds_of([ours.record(), theirs.record()])
         choice = replace(choice, tensorrt_seconds=tensorrt, kernels_seconds=kernels)
         if kernels > HANDICAP * tensorrt:
             return choice

@@ -1,7 +1,9 @@
 """Times plans on the GPU, as a call runs them: from a CUDA graph."""
 
 import math
+import statistics
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
@@ -14,7 +16,7 @@ from stretto.runtime.staging import Route, Staged
 from stretto.runtime.workspace import Workspace
 from stretto.targets.tensorrt.layers.graph import Graph
 
-ROUNDS, SECONDS_A_ROUND = 3, 1e-3
+ROUNDS, SECONDS_A_TURN = 2, 5e-4
 
 
 def usual_inputs(graph: Graph, point: Point, has_padding: bool) -> list[torch.Tensor]:
@@ -51,22 +53,23 @@ class Stopwatch:
         self._staged.plan.spare.append(self._staged.context)
 
 
-def _seconds(graph: CudaGraph, count: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+def _in_turn(graphs: Sequence[CudaGraph], count: int) -> list[float]:
+    """The GPU never waits for the host between them, as it would speed up after a rest."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)]
     stream = compat.raw_stream(torch.cuda.current_device())
-    graph.launch(stream)  # The host gets ahead of the GPU meanwhile.
-    start.record()
-    for _ in range(count):
-        graph.launch(stream)
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3 / count
+    graphs[0].launch(stream)
+    for event, graph in zip(events, graphs, strict=False):
+        event.record()
+        for _ in range(count):
+            graph.launch(stream)
+    events[-1].record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 / count for start, end in pairwise(events)]
 
 
-def best_seconds(graphs: Sequence[CudaGraph]) -> list[float]:
-    """They take turns, so that other work and the GPU's changing clock weigh on all alike."""
-    best = [_seconds(graph, 1) for graph in graphs]
-    count = math.ceil(SECONDS_A_ROUND / max(min(best), 1e-5))
-    for _ in range(ROUNDS - 1):
-        best = [min(seconds, _seconds(graph, count)) for seconds, graph in zip(best, graphs, strict=True)]
-    return best
+def seconds_of(graphs: Sequence[CudaGraph]) -> list[float]:
+    """They take turns, there and back, so that other work and the GPU's changing clock weigh on all alike."""
+    count = math.ceil(SECONDS_A_TURN / max(min(_in_turn(graphs, 1)), 1e-5))
+    order = [*graphs, *reversed(graphs)] * ROUNDS
+    turns = list(zip(order, _in_turn(order, count), strict=True))
+    return [statistics.mean(sorted(seconds for x, seconds in turns if x is graph)[:-ROUNDS]) for graph in graphs]

@@ -48,4 +48,5 @@ def compile_all(bench: object, kernels: Sequence[Kernel], capability: int, threa
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
         os.environ |= {"TRITON_CACHE_DIR": folder, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-        return list(pool.map(attempt, kernels))
+        last = attempt(kernels[-1])  # Alone, as Triton first imports and hashes itself.
+        return [*pool.map(attempt, kernels[:-1]), last]

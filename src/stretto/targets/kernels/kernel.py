@@ -63,6 +63,9 @@ class LibraryProduct(NamedTuple):
     matrix: Tiled
     bias: Tiled | None
     result: Tiled
+    operand_scale: Tiled | None = None
+    matrix_scale: Tiled | None = None
+    """Both are there in FP8."""
 
 
 class Clear(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from cuda.bindings import driver
 
+from stretto import compat
 from stretto.errors import StrettoError
 from stretto.targets.kernels.kernel import ITEM_BYTES, Argument, Binary, Kernel, Launch, LibraryProduct, Pointer, Tiled
 
@@ -105,17 +106,21 @@ class LoadedKernel:
 
 
 def _tensor_at(matrix: Tiled, locate: Locate) -> torch.Tensor:
-    shape = matrix.rows, matrix.columns
-    interface = {"shape": shape, "typestr": "<i2", "data": (locate(matrix.memory), False), "version": 2}
-    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface)).view(getattr(torch, matrix.dtype))
+    shape, kind = (matrix.rows, matrix.columns), f"<i{ITEM_BYTES[matrix.dtype]}"
+    interface = {"shape": shape, "typestr": kind.replace("<i1", "|i1"), "data": (locate(matrix.memory), False)}
+    found = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface | {"version": 2}), device="cuda")
+    return found.view(torch.float8_e4m3fn if matrix.dtype == "fp8" else getattr(torch, matrix.dtype))
 
 
 def on_library(product: LibraryProduct, locate: Locate) -> Enqueue:
     """It runs on the current stream."""
-    with torch.inference_mode(False), torch.device("cuda"):
-        operand, matrix, bias, result = (x and _tensor_at(x, locate) for x in product)
-    assert operand is not None and matrix is not None
-    run = partial(torch.mm, operand) if bias is None else partial(torch.addmm, bias[0], operand)
+    with torch.inference_mode(False):
+        tensors: list[Any] = [x and _tensor_at(x, locate) for x in product]
+    operand, matrix, bias, result, *scales = tensors
+    bias = bias if bias is None else bias[0]
+    if product.matrix_scale:
+        return lambda stream: compat.scaled_product(operand, matrix.T, *scales, bias=bias, out=result)
+    run = partial(torch.mm, operand) if bias is None else partial(torch.addmm, bias, operand)
     return lambda stream: run(matrix.T, out=result)
 
 

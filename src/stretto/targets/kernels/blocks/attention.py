@@ -1,37 +1,22 @@
 """The kernel for attention. A program takes some queries of one head, and keeps a running softmax over the keys."""
 
 import math
-from typing import NamedTuple
 
 from stretto.targets.kernels.blocks.indices import whole
 from stretto.targets.kernels.blocks.packing import when_open
 from stretto.targets.kernels.blocks.schedule import Operation
+from stretto.targets.kernels.blocks.tiles import AttentionTile
 from stretto.targets.kernels.blocks.values import Attention, walk
-from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Setting, Table, Writer, next_power_of_two
+from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Table, Writer, next_power_of_two
 from stretto.targets.kernels.kernel import Launch
 
 
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    edges: int = 0
-    registers: int = 0
-    """Whether the keys that need masking get a loop of their own."""
-
-
-def tiles(operation: Operation, setting: Setting, processors: int) -> list[Tile]:
-    """The few that are worth timing, the likeliest first."""
-    return [Tile(16, 16, 4, 2, True)]
-
-
-def _write_keys(writer: Writer, operation: Operation, tile: Tile, keys: str, masks_keys: bool) -> None:
+def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys: str, masks_keys: bool) -> None:
     """One loop, from the first of `keys` to the second. Unless it `masks_keys`, all of them are there and open."""
     attention = operation.core
     assert isinstance(attention, Attention)
     ragged = {"c": "inside"} if next_power_of_two(max(attention.size, 16)) != attention.size else {}
-    writer.add(f"for left in tl.range({keys}, {tile.keys}{', num_stages=1' * (masks_keys and tile.edges == 2)}):")
+    writer.add(f"for left in range({keys}, {tile.keys}):")
     writer.depth += 1
     writer.add(f"""
         others = left + tl.arange(0, {tile.keys})
@@ -73,7 +58,7 @@ def _all(masks: list[str]) -> str:
     return " & ".join(masks)
 
 
-def write_attention(writer: Writer, operation: Operation, tile: Tile) -> Launch:
+def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -> Launch:
     attention = operation.core
     assert isinstance(attention, Attention)
     setting, size, heads = writer.setting, attention.size, attention.width // attention.size
@@ -113,7 +98,7 @@ def write_attention(writer: Writer, operation: Operation, tile: Tile) -> Launch:
         edge = clear // {tile.keys} * {tile.keys}
     """)
     is_even = not (setting.is_packed or setting.masks or attention.causal or setting.length % tile.keys)
-    if tile.edges and not is_even:
+    if tile.two_loops and not is_even:
         _write_keys(writer, operation, tile, "0, edge", masks_keys=False)
         _write_keys(writer, operation, tile, "edge, end", masks_keys=True)
     else:

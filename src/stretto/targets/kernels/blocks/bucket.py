@@ -11,6 +11,7 @@ from stretto.targets.kernels.blocks import attention, packing, products
 from stretto.targets.kernels.blocks.indices import claim_if
 from stretto.targets.kernels.blocks.rows import write_rows
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation, schedule
+from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile, attention_tiles, product_tiles
 from stretto.targets.kernels.blocks.values import Attention, Count, Product, Stack, walk
 from stretto.targets.kernels.blocks.writing import Setting, Table, Writer
 from stretto.targets.kernels.kernel import ITEM_BYTES, Action, Clear, Launch
@@ -22,7 +23,7 @@ from stretto.targets.tensorrt.step import Ranges
 MAX_ELEMENTS = 2**31 - 1
 """Kernels count elements in 32 bits."""
 
-Tile: TypeAlias = products.Tile | attention.Tile
+Tile: TypeAlias = ProductTile | AttentionTile
 
 
 def aligned(size: int) -> int:
@@ -68,14 +69,14 @@ class BlocksInBucket:
         self._true = first, second
         sequences, length = (capacity(self._within(size)) for size in (stack.sequences, stack.length))
         is_packed = blocks.needs is not None or self._true != (None, None)
-        self.setting = Setting(capability, sequences, length, is_packed, blocks.masks, self.shape_of)
+        self.setting = Setting(capability, processors, sequences, length, is_packed, blocks.masks, self.shape_of)
         tensors = (*stack.inputs, *(output.tensor for output in stack.outputs))
-        claim_if(0 < self.setting.rows * max(buffer.width for buffer in blocks.readers) <= MAX_ELEMENTS)
+        claim_if(0 < self.setting.room * max(buffer.width for buffer in blocks.readers) <= MAX_ELEMENTS)
         claim_if(all(0 < math.prod(self.shape_of(tensor)) <= MAX_ELEMENTS for tensor in tensors))
         self.choices: list[Sequence[Tile]] = [
-            products.tiles(first, self.setting, processors, blocks.may_split(first))
+            product_tiles(first, self.setting, blocks.may_split(first))
             if isinstance(first.core, Product)
-            else attention.tiles(first, self.setting, processors)
+            else attention_tiles(first, self.setting)
             for first, *_ in blocks.kinds
         ]
         """For each kind of operation, the tiles that may suit it."""
@@ -93,7 +94,7 @@ class BlocksInBucket:
 
     def _place_buffers(self) -> tuple[dict[Hashable, int], int]:
         """A buffer takes over the memory of one of its size that has been read for the last time."""
-        rows, counts = self.setting.rows, self._counts()
+        rows, counts = self.setting.room, self._counts()
         offsets: dict[Hashable, int] = {count: 16 * number for number, count in enumerate(counts)}
         end = aligned(16 * len(counts))
         sequences = self.setting.sequences
@@ -118,16 +119,16 @@ class BlocksInBucket:
 
     def _action(self, operation: Operation, tile: Tile | None, parts: Mapping[Buffer, int]) -> Action:
         writer = Writer(self.setting, operation, parts)
-        if isinstance(tile, attention.Tile):
+        if isinstance(tile, AttentionTile):
             return attention.write_attention(writer, operation, tile)
-        if tile == products.LIBRARY:
+        if tile == LIBRARY:
             return products.on_library(operation, self.setting)
         return products.write_product(writer, operation, tile) if tile else write_rows(writer, operation)
 
     def actions(self, chosen: Sequence[Tile]) -> list[Action]:
         """With one tile for each kind."""
         tiles = {operation: tile for kind, tile in zip(self.blocks.kinds, chosen, strict=True) for operation in kind}
-        split = {x.buffers[0]: t.parts for x, t in tiles.items() if isinstance(t, products.Tile) and t.parts > 1}
+        split = {x.buffers[0]: t.parts for x, t in tiles.items() if isinstance(t, ProductTile) and t.parts > 1}
         actions = []
         for operation in self.blocks.operations:
             parts = {buffer: split[buffer] for buffer in operation.reads.values() if buffer in split}

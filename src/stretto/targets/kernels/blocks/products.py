@@ -1,9 +1,9 @@
 """The kernel for a product with a weight, and whatever is done to its result. Sums are float32, or int32."""
 
 import math
-from typing import NamedTuple
 
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
+from stretto.targets.kernels.blocks.tiles import ProductTile
 from stretto.targets.kernels.blocks.values import Product
 from stretto.targets.kernels.blocks.weights import Packed
 from stretto.targets.kernels.blocks.writing import TYPES, Scope, Setting, Writer
@@ -11,140 +11,135 @@ from stretto.targets.kernels.kernel import ITEM_BYTES, Launch, LibraryProduct, T
 
 BAND = 8
 """Tiles are taken in bands of so many rows of them, so that the ones that run together share their operands."""
-MIN_TILED_BYTES = 128 << 10
-"""Drivers up to CUDA 13.1 make a faulty descriptor for a smaller matrix."""
+_PREFETCH = "tl.inline_asm_elementwise('prefetch.global.L2 [$1]; mov.u32 $0, 0;', '=r,l', [{}], tl.int32, False, 1)"
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    """In bytes."""
-    warps: int
-    stages: int
-    parts: int = 1
-    """Into how many the sum is split, for the next kernel to add up. That gives a small product more programs."""
-    mode: str = "pointers"
-
-
-LIBRARY = Tile(0, 0, 0, 0, 0, mode="cuBLASLt")
-
-
-def _operands(operation: Operation, setting: Setting) -> tuple[Product, Tiled, Tiled]:
+def _operands(operation: Operation, rows: int) -> tuple[Product, Tiled, Tiled]:
     product = operation.core
     assert isinstance(product, Product)
     buffer = operation.reads[product.operand]
     matrix = Tiled(Packed(product.weights, "matrix"), buffer.dtype, product.width, buffer.width)
-    return product, Tiled(buffer, buffer.dtype, setting.rows, buffer.width), matrix
-
-
-def tiles(operation: Operation, setting: Setting, processors: int, may_split: bool) -> list[Tile]:
-    """The few that are worth timing, the likeliest first."""
-    return [Tile(64, 64, 128, 4, 4)]
+    return product, Tiled(buffer, buffer.dtype, rows, buffer.width), matrix
 
 
 def on_library(operation: Operation, setting: Setting) -> LibraryProduct:
-    product, operand, matrix = _operands(operation, setting)
-    bias = Tiled(Packed(product.weights, "bias"), product.dtype, 1, product.width) if product.weights.has_bias else None
-    return LibraryProduct(
-        operand, matrix, bias, Tiled(operation.buffers[0], product.dtype, setting.rows, product.width)
-    )
+    product, operand, matrix = _operands(operation, setting.rows)
+    weights, result = product.weights, Tiled(operation.buffers[0], product.dtype, setting.rows, product.width)
+    bias = Tiled(Packed(weights, "bias"), product.dtype, 1, product.width) if weights.has_bias else None
+    if not weights.eight_bits:
+        return LibraryProduct(operand, matrix, bias, result)
+    one, scale = Tiled(Packed(weights, "one"), "float32", 1, 1), Tiled(Packed(weights, "scales"), "float32", 1, 1)
+    return LibraryProduct(operand, matrix, bias, result, one, scale)
 
 
-def write_product(writer: Writer, operation: Operation, tile: Tile) -> Launch:
-    setting = writer.setting
-    product, operand, matrix = _operands(operation, setting)
-    rows, columns, terms = tile.rows, tile.columns // len(operation.own), tile.depth // ITEM_BYTES[operand.dtype]
-    totals = {f"total{number}": writer.integer(x.detail[1].offset, True) for number, x in enumerate(operation.own)}
-    width, depth = writer.integer(operation.width, hints=True), writer.integer(operand.columns, hints=True)
-    parts = writer.integer(tile.parts) if tile.parts > 1 else "1"
-    steps = writer.integer(math.ceil(operand.columns / terms / tile.parts))
-    by_tiles = tile.mode.startswith("tma")
-    a = writer.tiled(operand, rows, terms) if by_tiles else writer.pointer(operand.memory, operand.dtype)
-    b = writer.tiled(matrix, columns, terms) if by_tiles else writer.pointer(matrix.memory, matrix.dtype)
+class _ProductWriter:
+    """Each of the operation's reads of the product gets a sum of its own, as the two halves of a gate do."""
 
-    def locate(number: str) -> None:
-        writer.add(f"""
-            part, within = {number} % {parts}, {number} // {parts} % ({BAND} * across)
-            band = {number} // {parts} // ({BAND} * across) * {BAND}
-            height = tl.maximum(tl.minimum(down - band, {BAND}), 1)
-            top, left = (band + within % height) * {rows}, within // height * {columns}
-            lines = tl.minimum(left + tl.arange(0, {columns}), {width} - 1)[:, None]
+    def __init__(self, writer: Writer, operation: Operation, tile: ProductTile) -> None:
+        self.writer, self.operation, self.tile = writer, operation, tile
+        self.product, self.operand, self.matrix = _operands(operation, writer.setting.room)
+        self.columns, self.terms = tile.columns // len(operation.own), tile.depth // ITEM_BYTES[self.operand.dtype]
+        self.offsets = [writer.integer(read.detail[1].offset, hints=True) for read in operation.own]
+        self.width, self.depth = (writer.integer(x, hints=True) for x in (operation.width, self.operand.columns))
+        self.parts = writer.integer(tile.parts) if tile.parts > 1 else "1"
+        self.steps = writer.integer(math.ceil(self.operand.columns / self.terms / tile.parts))
+        self.has_bias = self.product.weights.has_bias or operation.is_bare  # So that bare products share one kernel.
+
+    def locate(self) -> None:
+        self.writer.add(f"""
+            part, within = tile % {self.parts}, tile // {self.parts} % ({BAND} * across)
+            band = tile // {self.parts} // ({BAND} * across) * {BAND}
+            height = tl.minimum(down - band, {BAND})
+            top, left = (band + within % height) * {self.tile.rows}, within // height * {self.columns}
+            row = top + tl.arange(0, {self.tile.rows})[:, None]
+            lines = tl.minimum(left + tl.arange(0, {self.columns}), {self.width} - 1)[:, None]
         """)
 
-    writer.count_rows()
-    writer.add(f"down, across = tl.cdiv(count, {rows}), tl.cdiv({width}, {columns})")
-    if "all" in tile.mode:
-        writer.add(f"if tl.program_id(0) >= down * across * {parts}:\n    return")
-    if "prefetch" in tile.mode and setting.capability >= 90:
-        locate("tl.program_id(0)")
-        line = 128 // ITEM_BYTES[matrix.dtype]
-        writer.add(f"""
-            ahead = tl.minimum(tl.arange(0, 16) * {line}, {steps} * {terms} - 1)[None, :] + part * {steps} * {terms}
-            ahead = {writer.pointer(matrix.memory, matrix.dtype)} + lines * {depth} + tl.minimum(ahead, {depth} - 1)
+    def prefetch(self) -> None:
+        """The start of the tile's weights, into the GPU's cache, while the kernel before is still running."""
+        line, share = 128 // ITEM_BYTES[self.matrix.dtype], f"{self.steps} * {self.terms}"
+        matrix = self.writer.pointer(self.matrix.memory, self.matrix.dtype)
+        self.writer.add(f"""
+            ahead = tl.minimum(tl.arange(0, 16) * {line}, {share} - 1)[None, :] + part * {share}
+            ahead = {matrix} + lines * {self.depth} + tl.minimum(ahead, {self.depth} - 1)
         """)
-        for offset in totals.values():
-            writer.add(f"tl.inline_asm_elementwise({_PREFETCH}, [ahead + {offset} * {depth}], tl.int32, False, 1)")
-    writer.wait()
-    flatten = ", flatten=True" * ("flat" in tile.mode)
-    if "all" in tile.mode:
-        writer.add("tile = tl.program_id(0)")
-    else:
-        writer.add(f"for tile in tl.range(tl.program_id(0), down * across * {parts}, tl.num_programs(0){flatten}):")
+        for offset in self.offsets:
+            self.writer.add(_PREFETCH.format(f"ahead + {offset} * {self.depth}"))
+
+    def load_vectors(self) -> None:
+        writer, weights = self.writer, self.product.weights
+        writer.add(f"column = left + tl.arange(0, {self.columns})[None, :]\ninside = column < {self.width}")
+        for number, offset in enumerate(self.offsets):
+            if weights.eight_bits:
+                scales = writer.pointer(Packed(weights, "scales"), "float32")
+                writer.add(f"scale{number} = tl.load({scales} + {offset} + column, inside, 0.0)")
+            if self.has_bias:
+                bias = writer.pointer(Packed(weights, "bias"), self.product.dtype)
+                writer.add(f"bias{number} = tl.load({bias} + {offset} + column, inside & (part == 0), 0.0)")
+
+    def multiply(self) -> None:
+        """A buffer has room for whole tiles, and what lies in its spare rows reaches only spare rows."""
+        writer, rows, terms, depth = self.writer, self.tile.rows, self.terms, self.depth
+        kind = "tl.int32" if self.operand.dtype == "int8" else "tl.float32"
+        for number in range(len(self.offsets)):
+            writer.add(f"total{number} = tl.zeros(({rows}, {self.columns}), {kind})")
+        writer.add(f"for step in range(part * {self.steps}, (part + 1) * {self.steps}):")
         writer.depth += 1
-    locate("tile")
-    writer.add(f"column = left + tl.arange(0, {columns})[None, :]\ninside = column < {width}")
-    has_bias = product.weights.has_bias or operation.is_bare  # So that bare products share one kernel.
+        if self.tile.mode == "pointers":
+            a, b = (writer.pointer(x.memory, x.dtype) for x in (self.operand, self.matrix))
+            ragged = f", term < {depth}, 0.0" * (self.operand.columns % terms != 0)
+            writer.add(f"term = step * {terms} + tl.arange(0, {terms})[None, :]")
+            writer.add(f"x = tl.load({a} + row * {depth} + term{ragged})")
+            loads = [f"tl.load({b} + (lines + {offset}) * {depth} + term{ragged})" for offset in self.offsets]
+        else:
+            a, b = writer.tiled(self.operand, rows, terms), writer.tiled(self.matrix, self.columns, terms)
+            writer.add(f"x = {a}.load([top, step * {terms}])")
+            loads = [f"{b}.load([left + {offset}, step * {terms}])" for offset in self.offsets]
+        for number, load in enumerate(loads):
+            writer.add(f"total{number} = tl.dot(x, tl.trans({load}), total{number}, out_dtype={kind})")
+        writer.depth -= 1
 
-    def load_vectors() -> None:
-        for total, offset in totals.items():
-            if product.weights.eight_bits:
-                scales = writer.pointer(Packed(product.weights, "scales"), "float32")
-                writer.add(f"scale_{total} = tl.load({scales} + {offset} + column, inside, 0.0)")
-            if has_bias:
-                bias = writer.pointer(Packed(product.weights, "bias"), product.dtype)
-                writer.add(f"bias_{total} = tl.load({bias} + {offset} + column, inside & (part == 0), 0.0)")
+    def finish(self) -> None:
+        writer, scope = self.writer, Scope(self.operation.width, {"c": "inside"})
+        for number, read in enumerate(self.operation.own):
+            scope.names[read] = f"y{number}"
+            scaled = f"total{number}.to(tl.float32)" + f" * scale{number}" * bool(self.product.weights.eight_bits)
+            writer.add(f"y{number} = {scaled}" + f" + bias{number}.to(tl.float32)" * self.has_bias)
+        writer.add("live, row = row < count, tl.minimum(row, count - 1)")
+        writer.find_tokens()
+        writer.store_results(scope, self.store)
 
-    if not flatten:
-        load_vectors()
-    kind = "tl.int32" if operand.dtype == "int8" else "tl.float32"
-    writer.add(f"""
-        row = top + tl.arange(0, {rows})[:, None]
-        live, row = row < count, tl.minimum(row, count - 1)
-        {"; ".join(f"{total} = tl.zeros(({rows}, {columns}), {kind})" for total in totals)}
-        for step in range(part * {steps}, (part + 1) * {steps}):
-    """)
-    writer.depth += 1
-    ragged = f", term < {depth}, 0.0" * (operand.columns % terms != 0)
-    writer.add(f"term = step * {terms}" + f" + tl.arange(0, {terms})[None, :]" * (not by_tiles))
-    writer.add(f"x = {a}.load([top, term])" if by_tiles else f"x = tl.load({a} + row * {depth} + term{ragged})")
-    for total, offset in totals.items():
-        load = f"tl.load({b} + (lines + {offset}) * {depth} + term{ragged})"
-        writer.add(f"w = {f'{b}.load([left + {offset}, term])' if by_tiles else load}")
-        writer.add(f"{total} = tl.dot(x, tl.trans(w), {total}, out_dtype={kind})")
-    writer.depth -= 1
-    if flatten:
-        writer.add(f"column = left + tl.arange(0, {columns})[None, :]\ninside = column < {width}")
-        load_vectors()
-    scope = Scope(operation.width, {"c": "inside"})
-    for read, total in zip(operation.own, totals, strict=True):
-        scope.names[read] = f"y{total}"
-        scaled = f"{total}.to(tl.float32)" + f" * scale_{total}" * bool(product.weights.eight_bits)
-        writer.add(f"y{total} = {scaled}" + f" + bias_{total}.to(tl.float32)" * has_bias)
-
-    def store_tile(buffer: Buffer, name: str) -> None:
-        target = writer.tiled(Tiled(buffer, buffer.dtype, setting.rows, buffer.width), rows, columns)
-        writer.add(f"{target}.store([top, left], {name}.to({TYPES[buffer.dtype][1]}))")
-
-    def store_bare(buffer: Buffer, name: str) -> None:
-        target = writer.pointer(buffer, "float32" if tile.parts > 1 else buffer.dtype)
-        at = f"(part * {writer.integer(setting.rows)} + row) * {width} + column"
-        writer.add(f"tl.store({target} + {at}, {name}, live & inside)")
-
-    writer.find_tokens()
-    writer.store_results(scope, store_tile if "store" in tile.mode else store_bare)
-    programs = math.ceil(setting.rows / rows) * math.ceil(operation.width / columns) * tile.parts
-    return writer.launch("product", programs, tile.warps, tile.stages, loops="all" not in tile.mode)
+    def store(self, buffer: Buffer, name: str) -> None:
+        writer, room = self.writer, self.writer.setting.room
+        if self.tile.mode in ("stores", "loops"):
+            target = writer.tiled(Tiled(buffer, buffer.dtype, room, buffer.width), self.tile.rows, self.columns)
+            writer.add(f"{target}.store([top, left], {name}.to({TYPES[buffer.dtype][1]}))")
+        else:
+            target = writer.pointer(buffer, "float32" if self.tile.parts > 1 else buffer.dtype)
+            at = f"(part * {writer.integer(room)} + row) * {self.width} + column"
+            writer.add(f"tl.store({target} + {at}, {name}, live & inside)")
 
 
-_PREFETCH = "'prefetch.global.L2 [$1]; mov.u32 $0, 0;', '=r,l'"
+def write_product(writer: Writer, operation: Operation, tile: ProductTile) -> Launch:
+    product = _ProductWriter(writer, operation, tile)
+    writer.count_rows()
+    writer.add(f"down, across = tl.cdiv(count, {tile.rows}), tl.cdiv({product.width}, {product.columns})")
+    if tile.mode == "loops":
+        writer.wait()
+        tiles = f"tl.program_id(0), down * across * {product.parts}, tl.num_programs(0)"
+        writer.add(f"for tile in tl.range({tiles}, flatten=True):")
+        writer.depth += 1
+        product.locate()
+        product.multiply()
+        product.load_vectors()
+    else:
+        writer.add(f"tile = tl.program_id(0)\nif tile >= down * across * {product.parts}:\n    return")
+        product.locate()
+        if tile.mode != "stores" and writer.setting.capability >= 90:
+            product.prefetch()
+        product.load_vectors()
+        writer.wait()
+        product.multiply()
+    product.finish()
+    programs = math.ceil(writer.setting.rows / tile.rows) * math.ceil(operation.width / product.columns) * tile.parts
+    return writer.launch("product", programs, tile.warps, tile.stages)._replace(loops=tile.mode == "loops")

@@ -19,6 +19,8 @@ from stretto.targets.tensorrt.layers.graph import Layer, Tensor
 MAX_SUMMED, MAX_HEAD_SIZE, MAX_PIECES = 1 << 14, 256, 8
 ELEMENTWISE = (layers.Cast, layers.Unary, layers.Binary, layers.Activation, layers.Select)
 VIEWS = (layers.Reshape, layers.Transpose, layers.Slice)
+_ALONG_ROWS = (*ELEMENTWISE, *VIEWS, layers.Normalize, layers.Reduce)
+_NOT_ELEMENTWISE = ("read", "row_sum", "lookup", "count", "later", "scores")
 Kind = TypeVar("Kind", Stored, Count, Product, Attention)
 
 
@@ -49,6 +51,19 @@ def is_addressable(index: Index) -> bool:
     return all(type(size) is int for at in index for size in (at.offset, *(step for _, step in at.terms)))
 
 
+def _embedded(makers: Mapping[Tensor, Layer], inside: Collection[Tensor]) -> set[Tensor]:
+    """Rows of tables, and their sums and norms. The stack computes those itself, so that it can skip their padding."""
+    found: set[Tensor] = set()
+    for tensor, layer in makers.items():
+        if layer.op == layers.Gather(0):
+            table = makers.get(layer.inputs[0])
+            is_new = table and isinstance(table.op, layers.Constant) and len(table.op.shape) == 2
+        else:
+            is_new = isinstance(layer.op, _ALONG_ROWS) and not found.isdisjoint(layer.inputs)
+        found.update([tensor] if is_new and tensor not in inside and tensor.dtype in FLOATS else [])
+    return found
+
+
 class Reader:
     def __init__(
         self, makers: Mapping[Tensor, Layer], linears: Mapping[Tensor, Found], inside: Collection[Tensor], length: Size
@@ -56,6 +71,7 @@ class Reader:
         """Tensors that are not `inside` are computed before the stack. Each sequence has `length` tokens."""
         self._makers, self._linears, self._inside, self._length = makers, linears, inside, length
         self._place, self._key = whole("s", length), whole("t", length)
+        self._embedded = _embedded(makers, inside)
         self._values: dict[tuple[Tensor, Index], Value | None] = {}
         self._made: dict[object, Any] = {}
         self.matrices: list[Matrix] = []
@@ -102,7 +118,8 @@ class Reader:
                 return self._number(as_tensor(layer.op).item())
             claim_if(is_addressable(index))
             return self._value("outside", detail=(layer.op, index), dtype=tensor.dtype)
-        if layer and (isinstance(layer.op, VIEWS) or self._is_spread(tensor)):
+        is_embedded = tensor in self._embedded and all("t" not in at.variables for at in index)
+        if layer and (isinstance(layer.op, VIEWS) or is_embedded or self._is_spread(tensor)):
             try:
                 return self._computed(tensor, index)
             except Unclaimed:
@@ -126,6 +143,11 @@ class Reader:
                 return self._reduced(layer.inputs[0], op, index)
             case layers.Normalize() as op:
                 return self._normalized(layer, op, index)
+            case layers.Gather() if tensor in self._embedded:
+                claim_if(index[-1].terms and index[-1].variables == {"c"})
+                claim_if(all("c" not in at.variables for at in index[:-1]))
+                detail = self._makers[layer.inputs[0]].op, index[-1]
+                return self._value("lookup", self.value(layer.inputs[1], index[:-1]), detail=detail, dtype=tensor.dtype)
             case layers.HideLater():
                 claim_if(index[-2:] == (self._place, self._key))
                 return self._value("later", *self._operands(layer, index))
@@ -241,7 +263,7 @@ class Reader:
         (q, k), shape = layer.inputs, layer.outputs[0].shape
         claim_if(index[-2:] == (self._place, self._key) and self._key.terms)
         queries = self.value(q, at := self._heads(q, shape, index))
-        if any(value.function == "row_sum" for value in walk([queries], lambda value: value.is_given)):
+        if any(value.function == "row_sum" for value in walk([queries])):
             queries = self._in_memory(q, at)
         keys = self._in_memory(k, self._heads(k, shape, index, transposed=layer.op == layers.MatMul()))
         return self._value("scores", detail=(queries, keys, q.shape[-1]))
@@ -255,7 +277,7 @@ class Reader:
         causal = scores.function == "later"
         scores = scores.args[0] if causal else scores
         terms = walk([scores], lambda value: value.function in ("read", "row_sum"))
-        special = [value for value in terms if value.function in ("read", "row_sum", "count", "later", "scores")]
+        special = [value for value in terms if value.function in _NOT_ELEMENTWISE]
         claim_if([value.function for value in special] == ["scores"] and special[0].detail[2] == size)
         values = self._in_memory(v, self._heads(v, result.shape, layout.elements))
         fields = *special[0].detail[:2], values, scores, causal, size, layout.width, result.dtype

@@ -64,6 +64,10 @@ def _needs(matrix: Matrix | Output) -> list[Value]:
     return [] if isinstance(matrix, Product) else [matrix.value]
 
 
+def _is_embedded(value: Value) -> bool:
+    return any(x.function == "lookup" for x in walk([value]))
+
+
 class _Scheduler:
     def __init__(self, stack: Stack) -> None:
         self.operations: list[Operation] = []
@@ -120,7 +124,7 @@ class _Scheduler:
         core = None if sums else self._core(computed, root.width, users)
         own = tuple(value for value in computed if value.function == "read" and value.detail[0] is core)
         reads = self._reads([root.value], core)
-        shared = [x for x in computed if x.args and not x.is_given and not self._users[x] <= users]
+        shared = [x for x in computed if x.args and (not x.is_given or _is_embedded(x)) and not self._users[x] <= users]
         kept = {x: Buffer(x.dtype, root.width) for x in [*shared, *([root.value] if isinstance(root, Stored) else [])]}
         results: list[tuple[Value, Buffer | Output | Count]] = [*kept.items()]
         if isinstance(root, Stored):

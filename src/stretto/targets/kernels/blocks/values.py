@@ -19,6 +19,7 @@ class Value:
 
     number     its value
     outside    a tensor or a constant that the stack does not compute, and the index into it
+    lookup     a table, and the position of the column in the row that its operand numbers
     read       a matrix, and the position of the column in the token's row
     is         a position, and the number that it is compared with
     row_sum    how many neighbouring columns are summed
@@ -55,7 +56,7 @@ def walk(roots: Iterable[Value], stops: Callable[[Value], bool] = lambda value: 
 def variables(value: Value) -> set[str]:
     """What a given value varies with."""
     positions = [at for x in walk([value]) if x.function == "outside" for at in x.detail[1]]
-    positions += [x.detail[0] for x in walk([value]) if x.function == "is"]
+    positions += [x.detail[x.function == "lookup"] for x in walk([value]) if x.function in ("is", "lookup")]
     return {variable for at in positions for variable in at.variables}
 
 

@@ -15,7 +15,7 @@ class Packed(NamedTuple):
     """One tensor of a product. The matrix has a row for each column of the result."""
 
     weights: Weights
-    part: Literal["matrix", "scales", "bias"]
+    part: Literal["matrix", "scales", "bias", "one"]
 
     def identity(self) -> object:
         """Equal for equal contents, whichever graph they come from."""
@@ -31,7 +31,7 @@ def as_tensor(constant: Constant, device: torch.device | str = "cpu") -> torch.T
 
 
 def _per_column(constant: Constant | None, linear: Linear, default: float) -> torch.Tensor:
-    values = as_tensor(constant).float() if constant else torch.full((1, 1), default, device="cpu")
+    values = as_tensor(constant).float() if constant else torch.full((1, 1), default, dtype=torch.float32, device="cpu")
     return values.reshape(-1, values.shape[-1]).expand(linear.copies, linear.width // linear.copies).flatten()
 
 
@@ -53,6 +53,8 @@ def laid_out(item: Packed | Constant, device: torch.device) -> torch.Tensor:
     if item.part == "matrix":
         matrices = [_matrix(linear, group, device) for linear in linears]
         return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+    if item.part == "one":
+        return torch.ones(1, dtype=torch.float32, device="cpu").to(device)
     if item.part == "scales":
         return torch.cat([_per_column(x.factor, x, 1) * (x.scale * group.input_scale) for x in linears]).to(device)
     biases = torch.cat([_per_column(x.bias, x, 0) for x in linears])

@@ -12,7 +12,7 @@ from enum import Enum
 
 from stretto.targets.kernels.blocks.indices import Position, fixed, flattened, whole
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
-from stretto.targets.kernels.blocks.values import Count, Matrix, Output, Value, walk
+from stretto.targets.kernels.blocks.values import Count, Matrix, Output, Product, Value, walk
 from stretto.targets.kernels.kernel import Argument, Kernel, Launch, Pointer, Tiled
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Tensor
@@ -62,8 +62,8 @@ FORMULAS = {
     "gelu_erf": f"0.5 * {{0}} * (1.0 + tl.erf({{0}} * {math.sqrt(0.5)}))",
     "gelu_tanh": "0.5 * {0} * (1.0 + " + _TANH.format("{0} * (0.7978845608 + 0.0356774081 * {0} * {0})") + ")",
 }
-_ROUGH_TANH = "tl.inline_asm_elementwise('tanh.approx.f32 $0, $1;', '=f,f', [{0}], tl.float32, True, 1)"
-"""It has 11 good bits, which is plenty for a result that is stored in 8."""
+_QUICK_TANH = "tl.inline_asm_elementwise('tanh.approx.f32 $0, $1;', '=f,f', [{0}], tl.float32, True, 1)"
+"""For the epilogue of a product that is stored in a half type or in 8 bits. The GPU's tanh has a half's 11 bits."""
 _ROUNDER = 3 << 22
 """Adding it to a float32 leaves no bits for a fraction."""
 
@@ -84,6 +84,7 @@ class Setting:
 
     capability: int
     """Such as 90. With 0, they use none of the GPU's own instructions, and so run in Triton's interpreter."""
+    processors: int
     sequences: int
     length: int
     """The most that there is room for."""
@@ -95,6 +96,11 @@ class Setting:
     @property
     def rows(self) -> int:
         return self.sequences * self.length
+
+    @property
+    def room(self) -> int:
+        """The rows of a buffer. A tile that reached past its end would load several times as slowly."""
+        return math.ceil(self.rows / 128) * 128
 
 
 @dataclass
@@ -118,7 +124,8 @@ class Writer:
         self.setting, self._parts = setting, parts
         self._results = operation.results if operation else ()
         self._reads: Mapping[Value | Matrix, Buffer] = operation.reads if operation else {}
-        self._is_rough = all(value.dtype in ("fp8", "int8") for value, _ in self._results) and setting.capability > 0
+        is_epilogue = operation and isinstance(operation.core, Product) and setting.capability
+        self._is_quick = is_epilogue and all(value.dtype != "float32" for value, _ in self._results)
         self._lines: list[str] = []
         self._parameters: list[tuple[str, Argument]] = []
         self.depth = 1
@@ -192,7 +199,7 @@ class Writer:
         address, mask = self.address(buffer, at, scope), scope.masks.get("c") if at.terms else None
         if buffer not in self._parts:
             return _widened(f"tl.load({address}{f', {mask}, 0.0' * bool(mask)})", buffer.dtype)
-        parts, apart = self.integer(self._parts[buffer]), self.integer(self.setting.rows * buffer.width, hints=True)
+        parts, apart = self.integer(self._parts[buffer]), self.integer(self.setting.room * buffer.width, hints=True)
         masks = [f"({part} < {parts})" + f" & {mask}" * bool(mask) for part in range(MAX_PARTS)]
         return " + ".join(f"tl.load({address} + {part} * {apart}, {masks[part]}, 0.0)" for part in range(MAX_PARTS))
 
@@ -202,6 +209,13 @@ class Writer:
         is_wide = at.variables >= set("st") or ("c" in at.variables and "t" not in at.variables)
         address = f"{self.pointer(tensor, value.dtype)} + {self.position(at, scope, hints=is_wide)}"
         return _widened(f"tl.load({address}{self._mask(scope, at.variables)})", value.dtype)
+
+    def _looked_up(self, value: Value, number: str, scope: Scope) -> str:
+        """A row that the table lacks is zeros, as in TensorRT."""
+        table, at = value.detail
+        mask = f"({number} >= 0) & ({number} < {self.integer(table.shape[0])})" + " & inside" * ("c" in scope.masks)
+        row = f"{self.pointer(table, value.dtype)} + {number}.to(tl.int64) * {fixed(table.shape[1])}"
+        return _widened(f"tl.load({row} + {self.position(at, scope)}, {mask}, 0.0)", value.dtype)
 
     def _formula(self, value: Value, scope: Scope) -> str:
         if value in self._reads:
@@ -223,8 +237,10 @@ class Writer:
                 return f"tl.sum(tl.where(inside, {args[0]}, 0.0), 1)[:, None]"
             case "cast":
                 return self._cast(args[0], value.dtype)
-            case "tanh" if self._is_rough:
-                return _ROUGH_TANH.format(*args)
+            case "tanh" if self._is_quick:
+                return _QUICK_TANH.format(*args)
+            case "lookup":
+                return self._looked_up(value, args[0], scope)
         return FORMULAS[value.function].format(*args)
 
     def _cast(self, x: str, dtype: str) -> str:
@@ -262,14 +278,12 @@ class Writer:
             else:
                 self.add(f"tl.store({self.address(target, whole('c', target.width), scope)}, {name}, live & inside)")
 
-    def launch(
-        self, name: str, programs: int, warps: int, stages: int = 1, loops: bool = False, registers: int = 0
-    ) -> Launch:
+    def launch(self, name: str, programs: int, warps: int, stages: int = 1, registers: int = 0) -> Launch:
         head = f"def {name}({', '.join(f'p{number}' for number in range(len(self._parameters)))}):"
         kernel = Kernel(
             "\n".join([head, *self._lines, ""]), name, tuple(k for k, _ in self._parameters), warps, stages, registers
         )
-        return Launch(kernel, programs, tuple(argument for _, argument in self._parameters), loops)
+        return Launch(kernel, programs, tuple(argument for _, argument in self._parameters))
 
 
 def _widened(load: str, dtype: str) -> str:
