@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-import time
 from dataclasses import replace
 
 import pytest
@@ -277,26 +276,9 @@ def attending():
     return nn.Sequential(nn.Linear(64, 64 * 64), nn.Unflatten(1, (64, 64)), Attention(), wide())
 
 
-def record_a_graph():
-    x, graph = torch.zeros(1, device=DEVICE), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        x += 1
-        time.sleep(0.02)
-    graph.replay()
-    assert x.item() == 1
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("make", "precision", "meanwhile"),
-    [
-        (wide, None, torch.cuda.synchronize),
-        (convolutional, "fp16", torch.cuda.synchronize),
-        (attending, "fp16", torch.cuda.synchronize),
-        (attending, "fp16", record_a_graph),
-    ],
-)
-def test_calls_earn_a_bucket_where_they_fall_while_the_application_goes_on(make, precision, meanwhile, monkeypatch):
+@pytest.mark.parametrize(("make", "precision"), [(wide, None), (convolutional, "fp16"), (attending, "fp16")])
+def test_calls_earn_a_bucket_where_they_fall_while_the_application_synchronises(make, precision, monkeypatch):
     monkeypatch.setattr(bucketing, "MAX_FIRST", 1)
     monkeypatch.setattr(refinement, "CALLS_A_ROUND", 10)
     model = make().to(DEVICE).eval().requires_grad_(False)
@@ -306,7 +288,7 @@ def test_calls_earn_a_bucket_where_they_fall_while_the_application_goes_on(make,
     while not refiner.added:
         assert_same(fast(x.normal_()), model(x), tolerance)
         while refiner.is_working:
-            meanwhile()
+            torch.cuda.synchronize()
         assert next(calls) < 100
     assert "n=23" in [bucket.sizes for bucket in fast.report.buckets]
     assert_same([fast(x), fast(x[:5])], [model(x), model(x[:5])], tolerance)

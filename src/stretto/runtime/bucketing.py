@@ -64,7 +64,9 @@ def _listed(table: BucketTable, points: Sequence[Point]) -> Iterator[Bucket]:
             yield from (Bucket(ranges, listed=True) for ranges in chosen)
 
 
-def _wanted(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -> dict[BucketTable, list[Bucket]]:
+def _wanted(
+    tables: Sequence[BucketTable], choosers: Mapping[BucketTable, Chooser], listed: Sequence[Point], covers: bool
+) -> dict[BucketTable, list[Bucket]]:
     """Each engine gets an equal share of the budget. The sizes that the user lists are outside it."""
     wanted = {table: {bucket.ranges: bucket for bucket in table.step.buckets} for table in tables}
     share = budget(tables[0].site) / len(tables)
@@ -74,7 +76,8 @@ def _wanted(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool
         if not any(bucket.listed for bucket in buckets.values()):
             buckets |= {bucket.ranges: bucket for bucket in _listed(table, listed)}
         if covers and not table.step.covered:
-            most, ladder = min(MAX_FIRST, max(1, int(share / 2 // bytes_each(table)))), table.ladder
+            most, ladder = min(MAX_FIRST, int(share / 2 // bytes_each(table))), table.ladder
+            most = max(1, most // (choosers[table].contexts if table in choosers else 1))
             chosen = ladder.choose(ladder.expected_calls(), list(buckets), most, MIN_GAIN, budget(table.site) / 2)
             buckets |= {ranges: Bucket(ranges) for ranges in chosen}
             table.step = replace(table.step, covered=True)
@@ -158,7 +161,7 @@ def fill(tables: Sequence[BucketTable], listed: Sequence[Point], covers: bool) -
     """
     choosers = {table: chooser for table in tables if (chooser := Chooser.of(table))}
     dynamic = [table for table in tables if table.step.graph.dynamic]
-    wanted = _wanted(dynamic, listed, covers) if dynamic else {}
+    wanted = _wanted(dynamic, choosers, listed, covers) if dynamic else {}
     makers = {table: BucketMaker(table) for table in wanted}
     found = [(table, makers[table].cached(bucket)) for table, buckets in wanted.items() for bucket in buckets]
     is_new = not all(makers[table].is_ready(bucket) for table, bucket in found)

@@ -42,6 +42,8 @@ class Chooser:
         self._true = table.padding.sizes if graph.dynamic else ()
         self._parts = [self._maker(x) if isinstance(x, Graph) else Blocks(x, site.skips_padding) for x in parts]
         self._makers = [part for part in self._parts if isinstance(part, BucketMaker)]
+        self.contexts = max(len(self._makers), 1)
+        """How many of TensorRT's a bucket may take."""
         self._binaries = Binaries(site.device, site.store)
         releases = f"Stretto {stretto.__version__}; Triton {triton_release()}"
         self._platform = f"{releases}; {platform(site.tensorrt, site.gpu)}"

@@ -3,7 +3,7 @@
 import math
 
 from stretto.targets.kernels.blocks.indices import whole
-from stretto.targets.kernels.blocks.packing import when_open
+from stretto.targets.kernels.blocks.masks import when_open, window_of
 from stretto.targets.kernels.blocks.schedule import Operation
 from stretto.targets.kernels.blocks.tiles import AttentionTile
 from stretto.targets.kernels.blocks.values import Attention, walk
@@ -15,7 +15,7 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
     """One loop, from the first of `keys` to the second. Unless it `masks_keys`, all of them are there and open."""
     attention = operation.core
     assert isinstance(attention, Attention)
-    ragged = {"c": "inside"} if next_power_of_two(max(attention.size, 16)) != attention.size else {}
+    ragged = {"column": "inside"} if next_power_of_two(max(attention.size, 16)) != attention.size else {}
     writer.add(f"for left in range({keys}, {tile.keys}):")
     writer.depth += 1
     writer.add(f"""
@@ -32,7 +32,7 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
         writer.add(f"{name} = tl.load({address}{f', {_all(masks)}, 0.0' * bool(masks)})")
     writer.add("raw = tl.dot(q, tl.trans(k))")
     terms = walk([attention.scores])
-    scope = Scope(attention.width, {"t": "present"} if masks_keys else {}, column="origin")
+    scope = Scope(attention.width, {"key": "present"} if masks_keys else {}, head_size=attention.size)
     scope.names |= {value: "raw" for value in terms if value.function == "scores"}
     scope.names |= {} if masks_keys else {mask: when_open(mask) for mask in writer.setting.masks}
     is_masked = any(value.function in ("outside", "select") and value not in scope.names for value in terms)
@@ -88,8 +88,17 @@ def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -
     writer.add(f"clear, end = tl.load({keys}), tl.load({keys} + 1)" if keys else "clear, end = length, length")
     if attention.causal:
         writer.add(f"clear, end = tl.minimum(clear, top), tl.minimum(end, top + {tile.queries})")
-    masks = {"c": "inside"} if lanes != size else {}
-    writer.wait([attention.queries], scope := Scope(attention.width, masks))
+    writer.add("begin = 0")
+    if window := window_of(attention):
+        reach = f"{writer.pointer(window, 'int32')} + 2 * place"
+        reach += f" + 2 * sequence * {writer.integer(setting.length)}" if window.is_per_sequence else ""
+        writer.add(f"""
+            begin = tl.maximum(tl.min(tl.load({reach})) - first, 0) // {tile.keys} * {tile.keys}
+            end = tl.minimum(end, tl.max(tl.load({reach} + 1)) - first)
+            clear = tl.maximum(begin, tl.minimum(clear, end + {tile.keys - 1}))
+        """)
+    masks = {"column": "inside"} if lanes != size else {}
+    writer.wait([attention.queries], scope := Scope(attention.width, masks, head_size=size))
     queries = writer.value(attention.queries, scope)
     writer.add(f"""
         q = tl.where(live & inside, {queries}, 0.0).to({TYPES[attention.dtype][1]})
@@ -99,12 +108,12 @@ def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -
     """)
     is_even = not (setting.is_packed or setting.masks or attention.causal or setting.length % tile.keys)
     if tile.two_loops and not is_even:
-        _write_keys(writer, operation, tile, "0, edge", masks_keys=False)
+        _write_keys(writer, operation, tile, "begin, edge", masks_keys=False)
         _write_keys(writer, operation, tile, "edge, end", masks_keys=True)
     else:
-        _write_keys(writer, operation, tile, "0, end", masks_keys=not is_even)
+        _write_keys(writer, operation, tile, "begin, end", masks_keys=not is_even)
     writer.add("result = mixed * (1.0 / total)[:, None]")
-    writer.store_results(Scope(attention.width, masks, dict.fromkeys(operation.own, "result")))
+    writer.store_results(Scope(attention.width, masks, dict.fromkeys(operation.own, "result"), size))
     return writer.launch(
         "attention", blocks * heads * setting.sequences, tile.warps, tile.stages, registers=tile.registers
     )

@@ -9,6 +9,7 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Expr, Size
 from stretto.targets.kernels.blocks import attention, packing, products
 from stretto.targets.kernels.blocks.indices import claim_if
+from stretto.targets.kernels.blocks.masks import key_masks, window_of
 from stretto.targets.kernels.blocks.rows import write_rows
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation, schedule
 from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile, attention_tiles, product_tiles
@@ -35,7 +36,7 @@ class Blocks:
 
     def __init__(self, stack: Stack, skips_padding: bool) -> None:
         self.stack, self.operations, self.needs = stack, schedule(stack), packing.needs(stack, skips_padding)
-        self.masks = packing.key_masks(stack)
+        self.masks, self.windows = key_masks(stack), list(filter(None, dict.fromkeys(map(window_of, stack.attentions))))
         self.readers: defaultdict[Buffer, list[Operation]] = defaultdict(list)
         for operation in self.operations:
             for buffer in operation.reads.values():
@@ -99,7 +100,7 @@ class BlocksInBucket:
         end = aligned(16 * len(counts))
         sequences = self.setting.sequences
         numbers = {Table.COUNT: 1, Table.SPANS: 3 * sequences, Table.KEYS: 2 * sequences, Table.PLACES: 2 * rows}
-        for table, count in numbers.items():
+        for table, count in [*numbers.items(), *((window, 2 * rows) for window in self.blocks.windows)]:
             offsets[table], end = end, end + aligned(4 * count)
         parts = {
             operation: max(getattr(tile, "parts", 1) for tile in tiles)
@@ -146,4 +147,5 @@ class BlocksInBucket:
             actions.append(Clear(tensor, math.prod(self.shape_of(tensor)) * ITEM_BYTES[tensor.dtype]))
         if self.setting.is_packed or self.setting.masks:
             actions.append(packing.write_spans(self.setting, self._true, needs))
-        return [*actions, packing.write_places(self.setting)] if self.setting.is_packed else actions
+        actions += [packing.write_places(self.setting)] if self.setting.is_packed else []
+        return actions + [packing.write_reach(self.setting, window) for window in self.blocks.windows]

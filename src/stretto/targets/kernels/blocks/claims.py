@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import permutations
 from typing import TypeAlias
 
-from stretto.graph.sizes import Shape, Size, exact_quotient
+from stretto.graph.sizes import Shape, Size, bounds, exact_quotient
 from stretto.targets.kernels.blocks import indices
 from stretto.targets.kernels.blocks.indices import Index, Position, Unclaimed, claim_if, whole
 from stretto.targets.kernels.blocks.linears import Found, find_linears
@@ -15,11 +16,12 @@ from stretto.targets.kernels.blocks.schedule import schedule
 from stretto.targets.kernels.blocks.values import Attention, Matrix, Output, Product, Stack, Value, matrices_read
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import FLOATS, HALVES, DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, needed_layers
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, append_layer, needed_layers
 
 MIN_BLOCKS, MIN_WEIGHTS = 2, 1 << 21
 """A smaller stack cannot repay the cuts around it, or the seconds that its kernels take to compile."""
 MAX_STACKS = 3
+FEW_ROWS, FEW_WEIGHTS = 64, 1 << 21
 
 Part: TypeAlias = Graph | Stack
 
@@ -106,6 +108,20 @@ def _part(graph: Graph, given: Iterable[Tensor], outputs: Sequence[Tensor]) -> G
     return Graph(tuple(tensor for tensor in known if tensor in read), kept, tuple(outputs))
 
 
+def _summed_in_float32(graph: Graph) -> Graph:
+    """TensorRT-RTX sums halves in a half type. For a few rows, as in a classifier, float32 costs little more."""
+    made: list[Layer] = []
+    for layer in graph.layers:
+        is_small = isinstance(layer.op, layers.MatMul) and bounds(math.prod(layer.outputs[0].shape[:-1]))[1] <= FEW_ROWS
+        if is_small and layer.inputs[1].dtype in HALVES and bounds(math.prod(layer.inputs[1].shape))[1] <= FEW_WEIGHTS:
+            wide = [append_layer(made, layer.origin, layers.Cast(DType.FLOAT32), x) for x in layer.inputs]
+            product = append_layer(made, layer.origin, layer.op, *wide)
+            made.append(replace(layer, op=layers.Cast(layer.outputs[0].dtype), inputs=(product,)))
+        else:
+            made.append(layer)
+    return replace(graph, layers=tuple(made))
+
+
 def _cut(graph: Graph, alike: Sequence[Layer], makers: Mapping[Tensor, Layer]) -> tuple[Graph, Stack, Graph]:
     """Around the stack that begins with the first of these attentions."""
     linears, length = find_linears(graph), alike[0].inputs[0].shape[-1]
@@ -162,4 +178,4 @@ def split(graph: Graph, most: int = MAX_STACKS) -> list[Part]:
             head, stack, tail = _cut(graph, alike, makers)
             parts = [*split(head, most - 1), stack]
             return parts + split(tail, most - sum(isinstance(part, Stack) for part in parts))
-    return [graph]
+    return [_summed_in_float32(graph)]

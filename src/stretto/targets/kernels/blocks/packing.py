@@ -4,53 +4,14 @@ A token reaches another only as a key. So it can be left out if every attention'
 needs its row. Each sequence keeps the span from its first such token to its last, which the GPU finds at each call.
 """
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from stretto.targets.kernels.blocks.values import Count, Output, Stack, Value, variables, walk
+from stretto.targets.kernels.blocks.masks import CLOSED, Window, is_float, key_masks
+from stretto.targets.kernels.blocks.values import Count, Output, Stack, Value, variables
 from stretto.targets.kernels.blocks.writing import Scope, Setting, Table, Writer
 from stretto.targets.kernels.kernel import Launch
 
-CLOSED = -6e4
-"""A key's weight is exactly zero once this much is added to its score. Masks hold a half type's lowest, or less."""
 _BLOCK = 256
-
-
-def _folded(value: Value, args: list[Any], given: Mapping[Value, float]) -> Any:
-    """The value if it is known, with minus infinity for all that closes a key, and otherwise None."""
-    known = None not in args
-    match value.function:
-        case "number":
-            return -math.inf if value.detail <= CLOSED else value.detail
-        case "outside":
-            return given.get(value)
-        case "cast":
-            return args[0]
-        case "select" if args[0] is not None:
-            return args[1] if args[0] else args[2]
-        case "and" if 0 in args:
-            return 0
-        case "or" if any(args):
-            return 1
-        case "not" if known:
-            return not args[0]
-        case "sum" if -math.inf in args:
-            return -math.inf
-    return None
-
-
-def _closes(mask: Value, scores: Value) -> bool:
-    """Whether a key is hidden wherever `mask` is false, or for a float, is at most `CLOSED`."""
-    found: dict[Value, Any] = {}
-    for value in walk([scores]):
-        found[value] = _folded(value, [found[x] for x in value.args], {mask: -math.inf if _is_float(mask) else 0})
-    return bool(found[scores] == -math.inf)
-
-
-def _is_float(value: Value) -> bool:
-    return "float" in value.dtype
 
 
 def _factor(output: Output) -> Value | None:
@@ -71,23 +32,6 @@ class Needs:
     places: tuple[range, ...]
     zeroed: tuple[Output, ...]
     """The outputs that must be zero at the tokens that are left out."""
-
-
-def key_masks(stack: Stack) -> tuple[Value, ...]:
-    """The masks that close keys for all queries. Empty unless every attention has one."""
-    masks = {}
-    for attention in stack.attentions:
-        leaves = [x for x in walk([attention.scores]) if x.function == "outside" and variables(x) - {"b"} == {"t"}]
-        leaves = [x for x in leaves if _is_float(x) or x.dtype == "bool"]
-        if (mask := next((mask for mask in leaves if _closes(mask, attention.scores)), None)) is None:
-            return ()
-        masks[attention] = mask
-    return tuple(dict.fromkeys(masks.values()))
-
-
-def when_open(mask: Value) -> str:
-    """What a mask holds where it leaves a score as it is."""
-    return "0.0" if _is_float(mask) else "True"
 
 
 def needs(stack: Stack, skips_padding: bool) -> Needs | None:
@@ -120,13 +64,13 @@ def write_spans(setting: Setting, true: tuple[int | None, int | None], found: Ne
         writer.add(f"for left in range({start}, length, {_BLOCK}):")
         writer.depth += 1
         writer.add(f"place = left + tl.arange(0, {_BLOCK})\nkey, real = place, place < length")
-        scope = Scope(1, {"s": "real", "t": "real"})
+        scope = Scope(1, {"place": "real", "key": "real"})
         return scope, [writer.value(mask, scope) for mask in masks]
 
     if masks:
         writer.add("low, high, opened, doubtful = length, length * 0, length * 0, length * 0")
         scope, names = scan("0")
-        opens = [f"(({x} <= {CLOSED}) == 0)" if _is_float(m) else x for m, x in zip(masks, names, strict=True)]
+        opens = [f"(({x} <= {CLOSED}) == 0)" if is_float(m) else x for m, x in zip(masks, names, strict=True)]
         wanted = [f"({writer.value(factor, scope)} != 0)" for factor in (found.factors if found else ())]
         for places in found.places if found else ():
             wanted.append(f"((place >= {writer.integer(places.start)}) & (place < {writer.integer(places.stop)}))")
@@ -145,7 +89,7 @@ def write_spans(setting: Setting, true: tuple[int | None, int | None], found: Ne
             writer.add("first, end = tl.where(is_whole, 0, low), tl.where(is_whole, length, high)")
         writer.add("clear = end")
         _, names = scan("first")
-        plain = " & ".join(f"({x} == 0.0)" if _is_float(m) else x for m, x in zip(masks, names, strict=True))
+        plain = " & ".join(f"({x} == 0.0)" if is_float(m) else x for m, x in zip(masks, names, strict=True))
         writer.add(f"clear = tl.minimum(clear, tl.min(tl.where({plain}, length, place)))")
         writer.depth -= 1
         keys = writer.pointer(Table.KEYS, "int32")
@@ -177,3 +121,27 @@ def write_places(setting: Setting) -> Launch:
             tl.store({places} + 2 * (start + own) + 1, first + own, own < length)
     """)
     return writer.launch("places", setting.sequences, 2)
+
+
+def write_reach(setting: Setting, window: Window) -> Launch:
+    """For each query, the first key that its window holds, and the one after the last."""
+    writer = Writer(setting)
+    length = writer.integer(setting.length)
+    writer.wait()
+    writer.add(f"""
+        sequence, place = tl.program_id(0) // {length}, tl.program_id(0) % {length}
+        low, high = place * 0 + {length}, place * 0
+        for left in range(0, {length}, {_BLOCK}):
+            key = left + tl.arange(0, {_BLOCK})
+            real = key < {length}
+    """)
+    writer.depth += 1
+    writer.add(f"""
+        is_open = real & ({writer.value(window.mask, Scope(1, {"key": "real"}))} == {window.when_open:d})
+        low = tl.minimum(low, tl.min(tl.where(is_open, key, {length})))
+        high = tl.maximum(high, tl.max(tl.where(is_open, key + 1, 0)))
+    """)
+    writer.depth -= 1
+    reach = f"{writer.pointer(window, 'int32')} + 2 * tl.program_id(0)"
+    writer.add(f"tl.store({reach}, low)\ntl.store({reach} + 1, high)")
+    return writer.launch("reach", setting.rows if window.is_per_sequence else setting.length, 2)

@@ -100,7 +100,7 @@ class _ProductWriter:
         writer.depth -= 1
 
     def finish(self) -> None:
-        writer, scope = self.writer, Scope(self.operation.width, {"c": "inside"})
+        writer, scope = self.writer, Scope(self.operation.width, {"column": "inside"})
         for number, read in enumerate(self.operation.own):
             scope.names[read] = f"y{number}"
             scaled = f"total{number}.to(tl.float32)" + f" * scale{number}" * bool(self.product.weights.eight_bits)

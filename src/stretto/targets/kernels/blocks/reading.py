@@ -46,6 +46,11 @@ def _viewed(layer: Layer, index: Index) -> Index:
     return indices.reshaped(index, shape, source)
 
 
+def _moves_last_axis(layer: Layer) -> bool:
+    """Reading through such a view would take one element from each line of memory."""
+    return isinstance(layer.op, layers.Transpose) and layer.op.order[-1] != len(layer.op.order) - 1
+
+
 def is_addressable(index: Index) -> bool:
     """Whether it holds for a tensor that has room for a bucket's largest sizes."""
     return all(type(size) is int for at in index for size in (at.offset, *(step for _, step in at.terms)))
@@ -119,7 +124,8 @@ class Reader:
             claim_if(is_addressable(index))
             return self._value("outside", detail=(layer.op, index), dtype=tensor.dtype)
         is_embedded = tensor in self._embedded and all("t" not in at.variables for at in index)
-        if layer and (isinstance(layer.op, VIEWS) or is_embedded or self._is_spread(tensor)):
+        is_view = layer and isinstance(layer.op, VIEWS)
+        if layer and not _moves_last_axis(layer) and (is_view or is_embedded or self._is_spread(tensor)):
             try:
                 return self._computed(tensor, index)
             except Unclaimed:

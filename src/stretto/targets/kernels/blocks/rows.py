@@ -27,7 +27,7 @@ def write_rows(writer: Writer, operation: Operation) -> Launch:
         inside = (lane < {group}) & (column < {width})
     """)
     writer.find_tokens()
-    scope = Scope(width, {"c": "inside"} if groups * columns > width else {})
+    scope = Scope(width, {"column": "inside"} if groups * columns > width else {})
     writer.wait([value for value, _ in operation.results], scope)
     writer.store_results(scope)
     warps = min(max(4, rows * columns // 512), 16)

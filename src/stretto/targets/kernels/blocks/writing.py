@@ -111,7 +111,8 @@ class Scope:
     masks: dict[str, str]
     """For a variable that may be out of range, the name of the mask that says where it is not."""
     names: dict[Value, str] = field(default_factory=dict)
-    column: str = "column"
+    head_size: int = 0
+    """If the tile is one head, whose first column is `origin`."""
 
 
 def next_power_of_two(number: int) -> int:
@@ -176,7 +177,8 @@ class Writer:
         terms = [str(fixed(at.offset))] if at.offset or not at.terms else []
         for (variable, unit, extent), step in at.terms:
             if variable == "c":
-                digit = scope.column + f" // {fixed(unit)}" * (unit > 1)
+                column = "origin" if scope.head_size and unit % scope.head_size == 0 else "column"
+                digit = column + f" // {fixed(unit)}" * (unit > 1)
                 digit += f" % {fixed(extent)}" * (unit * extent < scope.width)
                 factor = str(fixed(step)) if at.variables <= set("cbs") else self.integer(fixed(step), hints)
             else:
@@ -185,37 +187,31 @@ class Writer:
             terms.append(f"{digit} * {factor}")
         return f"({' + '.join(terms)})"
 
-    @staticmethod
-    def _mask(scope: Scope, variables: set[str] | str) -> str:
-        masks = [mask for variable, mask in scope.masks.items() if variable in variables]
-        return f", {' & '.join(masks)}, 0.0" if masks else ""
-
     def address(self, buffer: Buffer, at: Position, scope: Scope, row: str = "row") -> str:
         """The width is in the text, as all blocks of a model have the same few."""
         dtype = "float32" if buffer in self._parts else buffer.dtype
         return f"{self.pointer(buffer, dtype)} + {row} * {fixed(buffer.width)} + {self.position(at, scope)}"
 
     def _load(self, buffer: Buffer, at: Position, scope: Scope) -> str:
-        address, mask = self.address(buffer, at, scope), scope.masks.get("c") if at.terms else None
+        address = self.address(buffer, at, scope)
         if buffer not in self._parts:
-            return _widened(f"tl.load({address}{f', {mask}, 0.0' * bool(mask)})", buffer.dtype)
+            return _widened(_guarded(address, scope), buffer.dtype)
         parts, apart = self.integer(self._parts[buffer]), self.integer(self.setting.room * buffer.width, hints=True)
-        masks = [f"({part} < {parts})" + f" & {mask}" * bool(mask) for part in range(MAX_PARTS)]
-        return " + ".join(f"tl.load({address} + {part} * {apart}, {masks[part]}, 0.0)" for part in range(MAX_PARTS))
+        return " + ".join(_guarded(f"{address} + {n} * {apart}", scope, f"({n} < {parts})") for n in range(MAX_PARTS))
 
     def _outside(self, value: Value, scope: Scope) -> str:
         tensor, index = value.detail
         at = flattened(index, tensor.shape if isinstance(tensor, Constant) else self.setting.shape_of(tensor))
         is_wide = at.variables >= set("st") or ("c" in at.variables and "t" not in at.variables)
         address = f"{self.pointer(tensor, value.dtype)} + {self.position(at, scope, hints=is_wide)}"
-        return _widened(f"tl.load({address}{self._mask(scope, at.variables)})", value.dtype)
+        return _widened(_guarded(address, scope), value.dtype)
 
     def _looked_up(self, value: Value, number: str, scope: Scope) -> str:
         """A row that the table lacks is zeros, as in TensorRT."""
         table, at = value.detail
-        mask = f"({number} >= 0) & ({number} < {self.integer(table.shape[0])})" + " & inside" * ("c" in scope.masks)
+        there = f"({number} >= 0) & ({number} < {self.integer(table.shape[0])})"
         row = f"{self.pointer(table, value.dtype)} + {number}.to(tl.int64) * {fixed(table.shape[1])}"
-        return _widened(f"tl.load({row} + {self.position(at, scope)}, {mask}, 0.0)", value.dtype)
+        return _widened(_guarded(f"{row} + {self.position(at, scope)}", scope, there), value.dtype)
 
     def _formula(self, value: Value, scope: Scope) -> str:
         if value in self._reads:
@@ -284,6 +280,11 @@ class Writer:
             "\n".join([head, *self._lines, ""]), name, tuple(k for k, _ in self._parameters), warps, stages, registers
         )
         return Launch(kernel, programs, tuple(argument for _, argument in self._parameters))
+
+
+def _guarded(address: str, scope: Scope, *conditions: str) -> str:
+    masks = [*conditions, *(mask for variable, mask in scope.masks.items() if variable in address)]
+    return f"tl.load({address}, {' & '.join(masks)}, 0.0)" if masks else f"tl.load({address})"
 
 
 def _widened(load: str, dtype: str) -> str:
