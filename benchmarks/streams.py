@@ -8,6 +8,7 @@ second start: a new process loads the file that `stretto` saved after its stream
 
 import argparse
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -121,7 +122,10 @@ class Contender:
 
         def serve(number):
             stage = "loading a bucket" if refiner.for_caller else "beside the background work" * refiner.is_working
-            times.append((timed(self.call, self.workload.request("later", number))[1], len(times), stage))
+            collections = gc.get_stats()[-1]["collections"]
+            milliseconds = timed(self.call, self.workload.request("later", number))[1]
+            stage += ", in a full collection" * (gc.get_stats()[-1]["collections"] > collections)
+            times.append((milliseconds, len(times), stage))
 
         while time.perf_counter() < start + seconds / 2:
             serve(len(times))

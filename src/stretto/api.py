@@ -69,6 +69,7 @@ def compile(  # noqa: A001
     cache: CacheOption = True,
     buckets: bool | None = None,
     kernels: bool = True,
+    skip_padding: bool = False,
 ) -> CompiledModule:
     """Compile a model to TensorRT engines. The model itself is not changed.
 
@@ -93,14 +94,15 @@ def compile(  # noqa: A001
         buckets: Whether to cover the range with static engines, to which calls are padded. By default they are
             built now if there is a GPU, and else when the saved model is first loaded on one.
         kernels: If False, use none of Stretto's own GPU kernels, which need Triton. `fallback=False` implies that.
+        skip_padding: If True, a transformer need not compute the positions that its attention mask hides, and results
+            at those positions mean nothing.
 
     Raises:
         StrettoError: With the cause and what to do about it.
     """
     in_pytorch, in_fp32 = paddle.by_weights(in_pytorch, model), paddle.by_weights(in_fp32, model)
-    options = Options(
-        precision_of(precision), fallback, names_of(in_pytorch, model), names_of(in_fp32, model), kernels=kernels
-    )
+    selections = names_of(in_pytorch, model), names_of(in_fp32, model)
+    options = Options(precision_of(precision), fallback, *selections, kernels=kernels, skip_padding=skip_padding)
     _check_early(options, calibration is not None, tune)
     check_buckets(buckets, specialize)
     store = open_cache(cache)

@@ -80,13 +80,13 @@ def _run_stack(bucket, chosen, values, point, true):
     return int(memory[Table.COUNT].view(torch.int32)[0]) if bucket.setting.is_packed else bucket.setting.rows
 
 
-def run_parts(graph, inputs, point, tiles=None, skips_padding=False):
-    """The graph's outputs, and the rows that each stack worked on. `tiles(bucket)` gives one for each kind."""
+def run_parts(graph, inputs, point, skips_padding=False):
+    """The graph's outputs, and the rows that each stack worked on."""
     values, rows = dict(zip(graph.inputs, inputs, strict=True)), []
     for part in split(graph):
         if isinstance(part, Stack):
             bucket = in_bucket(part, graph, skips_padding=skips_padding)
-            chosen = tiles(bucket) if tiles else [choices[0] for choices in bucket.choices]
+            chosen = [choices[0] for choices in bucket.choices]
             rows.append(_run_stack(bucket, chosen, values, point, true_sizes(graph)))
         else:
             results = reference.evaluate(part, [values[tensor] for tensor in part.inputs], point)

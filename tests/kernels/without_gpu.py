@@ -34,9 +34,16 @@ def interpreted():
     def call(function, *args, **kwargs):
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
+    def convert(data, source, target, rounding, others=interpreter._convert_float):
+        """To FP8, the interpreter loses a carry when it rounds up, and does not saturate as a GPU does."""
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return others(data, source, target, rounding)
+        return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", run)
         patch.setattr(JITFunction, "__call__", call)
+        patch.setattr(interpreter, "_convert_float", convert)
         yield
 
 

@@ -29,7 +29,7 @@ class Choices:
                 f"`accelerate` has no option `{name}`. It learns the calls from `sample`, and takes `precision`, "
                 f"`shapes`, `saved`, {', '.join(f'`{name}`' for name in known)} and `allow_ops`."
             )
-        checked = Options(precision, kernels=others.get("kernels", True))
+        checked = Options(precision, **{name: others[name] for name in ("kernels", "skip_padding") if name in others})
         if checked.eight_bits and others.get("calibration") is None:
             raise StrettoError(f"In {precision}, scales come from sample inputs. Give real ones as `calibration`.")
         open_cache(others.get("cache", True))

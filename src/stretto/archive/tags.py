@@ -17,7 +17,7 @@ from stretto.targets.tensorrt.layers import control, dtypes, graph, sampling
 
 _TAGS: dict[str, tuple[type | int, str]] = {
     # The program.
-    "Program": (steps.Program, "signature variants refusals state tensorrt report listed buckets kernels"),
+    "Program": (steps.Program, "signature variants refusals state tensorrt report listed buckets kernels skip_padding"),
     "Variant": (steps.Variant, "condition constants state steps checks writes outputs tree"),
     "Signature": (signature.Signature, "positional defaults arguments inputs ordered distinct outputs"),
     "Input": (signature.Input, "name dtype shape value"),
@@ -83,7 +83,7 @@ _TAGS: dict[str, tuple[type | int, str]] = {
     "Recipe": (0, "captured options aliases dropped viewed forms"),
     "Capture": (1, "paths refusals changes_python kept tested"),
     "Path": (2, "graph tree condition"),
-    "Options": (3, "precision fallback in_pytorch in_fp32 flipped kernels"),
+    "Options": (3, "precision fallback in_pytorch in_fp32 flipped kernels skip_padding"),
     "AtenGraph": (aten.AtenGraph, "inputs nodes outputs state writes checks"),
     "Node": (aten.Node, "op args results origin refusal"),
     "Origin": (aten.Origin, "name source module"),

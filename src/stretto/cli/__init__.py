@@ -65,6 +65,7 @@ def compile_(
     tune: Annotated[bool, Option(help="Time other ways to run it on this GPU, and keep the fastest.")] = False,
     fallback: Annotated[bool, Option(help="Let PyTorch run the ops that TensorRT cannot.")] = True,
     kernels: Annotated[bool, Option(help="Let Stretto's own GPU kernels run what they run faster.")] = True,
+    skip_padding: Annotated[bool, Option(help="Let them leave out the positions that attention's mask hides.")] = False,
     in_pytorch: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule for PyTorch.")] = None,
     in_fp32: Annotated[list[str] | None, Option(metavar="NAME", help="An op or submodule not to narrow.")] = None,
     specialize: Annotated[
@@ -88,6 +89,7 @@ def compile_(
             "tune": tune,
             "fallback": fallback,
             "kernels": kernels,
+            "skip_padding": skip_padding,
             "cache": cache,
             "buckets": buckets,
         }

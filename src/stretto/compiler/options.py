@@ -75,11 +75,13 @@ class Options:
     flipped: tuple[str, ...] = ()
     """The rewrites on which tuning went against the default."""
     kernels: bool = True
+    skip_padding: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precision", precision_of(self.precision))
-        if not isinstance(self.kernels, bool):
-            raise StrettoError(f"`kernels` is {self.kernels!r}. Give True or False.")
+        for name in ("kernels", "skip_padding"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise StrettoError(f"`{name}` is {value!r}. Give True or False.")
 
     @property
     def allows_kernels(self) -> bool:

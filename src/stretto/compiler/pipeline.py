@@ -97,5 +97,5 @@ class Compiler:
         inputs, release = [str(spec) for spec in self.signature.inputs], library.load(self.tensorrt).name
         report = Report(compilation.found.engines, compilation.found.fallbacks, inputs, options.precision, release)
         state = {var.name: value for path in paths for var, value in path.graph.state.items()}
-        kernels = options.allows_kernels
-        return Program(self.signature, variants, refusals, state, self.tensorrt, report, kernels=kernels), compilation
+        program = Program(self.signature, variants, refusals, state, self.tensorrt, report)
+        return replace(program, kernels=options.allows_kernels, skip_padding=options.skip_padding), compilation

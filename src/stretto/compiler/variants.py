@@ -25,6 +25,7 @@ from stretto.program.report import EngineReport, Fallback
 from stretto.program.steps import Variant
 from stretto.program.tree import LEAF
 from stretto.progress import Announce
+from stretto.runtime.choosing import preparing
 from stretto.runtime.store import Store, gpu_capability, plan_for
 from stretto.runtime.trial import is_miscompiled
 from stretto.targets.tensorrt import library
@@ -171,7 +172,8 @@ class Compilation:
     def _reported_plan(self, graph: Graph, when: str, found: Findings) -> bytes:
         self.announce(f"Building engine {len(self.found.engines) + len(found.engines)} ({len(graph.layers)} layers)")
         start = time.perf_counter()
-        plan = self._plan(graph, awaited=True)
+        with preparing(graph, self.tensorrt, self.store, self.builds and self.options.allows_kernels):
+            plan = self._plan(graph, awaited=True)
         ops = len({layer.origin for layer in graph.layers})
         found.engines.append(EngineReport(ops, len(graph.layers), len(plan), time.perf_counter() - start, when))
         return plan

@@ -85,6 +85,8 @@ class Program:
     """Whether to cover the range with buckets. None does so on a GPU."""
     kernels: bool = False
     """Whether Stretto's own kernels may run a part of an engine, where the machine has what they need."""
+    skip_padding: bool = False
+    """Whether they may leave out the tokens that attention's mask hides, though a result holds them."""
 
     def _engines(self) -> Iterator[tuple[int, EngineStep]]:
         """Each with its place in the report, which has them in the order of building and not of running."""

@@ -1,9 +1,11 @@
 """Chooses between TensorRT and Stretto's own kernels for an engine's transformer blocks, by timing both."""
 
 import json
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,9 +19,11 @@ from stretto.runtime.cuda_graph import CudaGraph
 from stretto.runtime.mixed import LoadedPart, LoadedParts, MixedPlan
 from stretto.runtime.plans import Plan
 from stretto.runtime.stopwatch import Stopwatch, seconds_of, usual_inputs
-from stretto.runtime.store import platform
-from stretto.runtime.table import BucketTable
+from stretto.runtime.store import CORES_EACH, Store, platform
+from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.trial import is_wrong
+from stretto.system import cores
+from stretto.targets.kernels import is_available
 from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket, Tile
 from stretto.targets.kernels.blocks.claims import Part, split
 from stretto.targets.kernels.blocks.indices import Unclaimed
@@ -32,6 +36,9 @@ from stretto.targets.tensorrt.step import Bucket, Choice, EngineStep, Padding, R
 
 HANDICAP = 1.03
 """TensorRT must be this much faster to be chosen, as it sums in a half type and cannot skip a bucket's padding."""
+
+_prepared: WeakKeyDictionary[Graph, tuple[Bucket, ...]] = WeakKeyDictionary()
+"""The engines beside the blocks of a graph of fixed shapes, if they were built along with its own."""
 
 
 class Chooser:
@@ -147,7 +154,7 @@ class Chooser:
             kernels, tensorrt = seconds_of([ours.record(), theirs.record()])
         choice = replace(choice, tensorrt_seconds=tensorrt, kernels_seconds=kernels)
         if kernels > HANDICAP * tensorrt:
-            return choice
+            return replace(choice, engines=())
         given = usual_inputs(graph, point, False) if table.site.skips_padding else None
         if all(is_wrong(plan, point, device, lambda: rival, evaluates, given) for evaluates in (False, True)):
             raise StrettoError("they were wrong when they were tried")
@@ -155,7 +162,7 @@ class Chooser:
 
     def _adopt(self, choice: Choice, buckets: Sequence[Bucket | StrettoError]) -> Choice:
         """Measures if it must, and gives the table the plan if it is the faster one."""
-        table, engines = self._table, []
+        table, engines, is_new = self._table, [], not choice.tiles
         for maker, bucket in zip(self._makers, buckets, strict=True):
             if isinstance(bucket, StrettoError):
                 raise StrettoError(f"the engine beside them does not build: {bucket}")
@@ -171,13 +178,21 @@ class Chooser:
         if not choice.tiles:
             return choice
         table.replace(choice.ranges, plan)
-        kept = (x if maker.is_ready(x) else maker.passed(x, engine) for maker, x, engine in engines)
+        kept = (x if maker.is_ready(x) and not is_new else maker.passed(x, engine) for maker, x, engine in engines)
         return replace(choice, engines=tuple(kept))
+
+    def prepare(self) -> None:
+        """Build all that measuring an engine of fixed shapes will need."""
+        if self._in_bucket(()) and not self.known(()):
+            built = (x for x in self._built([Choice((), self._platform)]).values() if isinstance(x, Bucket))
+            here = platform(self._table.site.tensorrt, self._table.site.gpu)
+            _prepared[self._table.step.graph] = tuple(replace(bucket, platform=here) for bucket in built)
 
     def choose(self) -> tuple[list[Choice], list[tuple[Ranges, str]]]:
         """What it chose in each bucket, and the buckets in which the kernels fail, with the reason."""
         every = [bucket.ranges for bucket in self._table.buckets] if self._table.step.graph.dynamic else [()]
-        choices = {x: self.known(x) or Choice(x, self._platform) for x in every if self._in_bucket(x)}
+        ahead = _prepared.pop(self._table.step.graph, ())
+        choices = {x: self.known(x) or Choice(x, self._platform, engines=ahead) for x in every if self._in_bucket(x)}
         open_ = [choice for choice in choices.values() if choice.tiles or not choice.tensorrt_seconds]
         failures = []
         with progress(quiet=all(choice.tiles for choice in open_)) as announce:
@@ -191,3 +206,16 @@ class Chooser:
                     del choices[choice.ranges]
                     failures.append((choice.ranges, str(error)))
         return list(choices.values()), failures
+
+
+@contextmanager
+def preparing(graph: Graph, tensorrt: str, store: Store | None, wanted: bool) -> Iterator[None]:
+    """If there are cores to spare, the kernels for a graph of fixed shapes are compiled during the block."""
+    if not wanted or graph.dynamic or tensorrt != library.RTX or cores() < CORES_EACH or not is_available():
+        yield
+        return
+    site = Site(tensorrt, torch.device("cuda", torch.cuda.current_device()), store, kernels=True)
+    chooser = Chooser.of(BucketTable(EngineStep(graph, b"", (), ()), True, site))
+    (thread := threading.Thread(target=chooser.prepare if chooser else None, daemon=True)).start()
+    yield
+    thread.join()

@@ -79,7 +79,7 @@ class Runner:
         self._successor: Runner | None = None
         with self._on_device():  # Each kernel takes the host microseconds to launch, unless a graph holds them all.
             own_kernels = program.kernels and cuda_graphs and kernels.is_available()
-        site = self._site = Site(program.tensorrt, device, store, own_kernels)
+        site = self._site = Site(program.tensorrt, device, store, own_kernels, program.skip_padding)
         self.tables = {
             s: BucketTable(s, variant.condition, site) for variant in program.variants for s in variant.engines()
         }

@@ -29,7 +29,7 @@ def softmax_before(layer: Layer, makers: Mapping[Tensor, Layer]) -> Layer | None
     if layer.op != layers.MatMul() or layer.inputs[0].dtype not in HALVES:
         return None
     maker = makers.get(layer.inputs[0])
-    while maker and isinstance(maker.op, layers.Cast):
+    while maker and isinstance(maker.op, layers.Cast | layers.Reshape):
         maker = makers.get(maker.inputs[0])
     return maker if maker and maker.op == layers.Softmax(maker.inputs[0].rank - 1) else None
 
@@ -248,10 +248,19 @@ class Reader:
         steps = [(1 if axis == x.rank - 1 else shape[-1]) * mine for axis, mine in enumerate(own)]
         return self._value("read", detail=(product, indices.weighted(index, steps, found.first_column)), dtype=x.dtype)
 
+    def _source(self, tensor: Tensor, index: Index) -> tuple[Tensor, Index]:
+        """An operand of attention before any view, and before any cast to float32, as its sums are that anyway."""
+        while tensor in self._inside:
+            layer = self._makers[tensor]
+            if layer.op != layers.Cast(DType.FLOAT32) and not isinstance(layer.op, VIEWS):
+                break
+            tensor, index = layer.inputs[0], _viewed(layer, index) if isinstance(layer.op, VIEWS) else index
+        claim_if(tensor.dtype in HALVES)
+        return tensor, index
+
     def _in_memory(self, tensor: Tensor, index: Index) -> Value:
         """A plain read. What is stored for it is the tensor before any view, which may repeat its heads."""
-        while tensor in self._inside and isinstance((layer := self._makers[tensor]).op, VIEWS):
-            tensor, index = layer.inputs[0], _viewed(layer, index)
+        tensor, index = self._source(tensor, index)
         layout = indices.as_matrix(index, tensor.shape)
         if self.value(tensor, layout.elements).function == "read":
             return self.value(tensor, index)
@@ -261,16 +270,16 @@ class Reader:
     def _heads(self, x: Tensor, shape: tuple[Size, ...], index: Index, transposed: bool = False) -> Index:
         """The index into attention's queries, keys or values, for the result's element at `index`."""
         length, size = x.shape[-2:][:: -1 if transposed else 1]
-        claim_if(x.dtype in HALVES and length == self._length)
+        claim_if(length == self._length)
         last = (self._place, whole("c", fixed(size)))[:: -1 if transposed else 1]
         return (*indices.broadcast(index[:-2], shape[:-2], x.shape[:-2]), *last)
 
     def _scores(self, layer: Layer, index: Index) -> Value:
         (q, k), shape = layer.inputs, layer.outputs[0].shape
         claim_if(index[-2:] == (self._place, self._key) and self._key.terms)
-        queries = self.value(q, at := self._heads(q, shape, index))
+        queries = self.value(*(source := self._source(q, self._heads(q, shape, index))))
         if any(value.function == "row_sum" for value in walk([queries])):
-            queries = self._in_memory(q, at)
+            queries = self._in_memory(*source)
         keys = self._in_memory(k, self._heads(k, shape, index, transposed=layer.op == layers.MatMul()))
         return self._value("scores", detail=(queries, keys, q.shape[-1]))
 
@@ -279,12 +288,15 @@ class Reader:
         size, layout = fixed(result.shape[-1]), indices.as_matrix(index, result.shape)
         claim_if(layout.elements[-2:] == (self._place, whole("c", size)) and size % 8 == 0 and size <= MAX_HEAD_SIZE)
         claim_if(weights.shape == (*result.shape[:-2], self._length, self._length) and known(self._length >= 1))
-        scores = self.value(softmax.inputs[0], (*layout.elements[:-1], self._key))
+        at = indices.reshaped((*layout.elements[:-1], self._key), weights.shape, softmax.inputs[0].shape)
+        claim_if(at[-1] == self._key and softmax.inputs[0].shape[-1] == self._length)
+        scores = self.value(softmax.inputs[0], at)
         causal = scores.function == "later"
         scores = scores.args[0] if causal else scores
         terms = walk([scores], lambda value: value.function in ("read", "row_sum"))
         special = [value for value in terms if value.function in _NOT_ELEMENTWISE]
         claim_if([value.function for value in special] == ["scores"] and special[0].detail[2] == size)
         values = self._in_memory(v, self._heads(v, result.shape, layout.elements))
+        claim_if(special[0].detail[0].dtype == special[0].detail[1].dtype == result.dtype)
         fields = *special[0].detail[:2], values, scores, causal, size, layout.width, result.dtype
         return self._value("read", detail=(self._matrix(Attention, *fields), layout.column), dtype=result.dtype)

@@ -56,8 +56,10 @@ _LARGE = [
 ]
 
 
-def _has_library(operation: Operation, product: Product) -> bool:
-    """In FP8, cuBLASLt takes one scale for the whole weight."""
+def has_library(operation: Operation) -> bool:
+    """Whether cuBLASLt can do it. In FP8, that takes one scale for the whole weight."""
+    product = operation.core
+    assert isinstance(product, Product)
     kind, linears = product.weights.eight_bits, product.weights.linears
     is_uniform = len({x.scale for x in linears}) == 1 and not any(x.factor for x in linears)
     return operation.is_bare and (kind is None or (kind == "fp8" and is_uniform))
@@ -70,7 +72,7 @@ def product_tiles(operation: Operation, setting: Setting, may_split: bool) -> li
     width, depth = operation.width * len(operation.own), product.operand.width * ITEM_BYTES[product.operand.value.dtype]
     is_roomy = setting.capability in range(90, 110)
     copies = is_roomy and min(setting.room, product.width) * depth >= MIN_COPIED_BYTES
-    library = [LIBRARY] * _has_library(operation, product)
+    library = [LIBRARY] * has_library(operation)
 
     def programs(shape: tuple[int, int], parts: int = 1) -> int:
         return math.ceil(rows / shape[0]) * math.ceil(width / shape[1]) * parts

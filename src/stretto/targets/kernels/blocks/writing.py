@@ -246,7 +246,7 @@ class Writer:
         if dtype == "int8":
             return f"tl.clamp({x}, -128.0, 127.0) + {_ROUNDER}.0 - {_ROUNDER}.0"
         if dtype == "fp8":
-            return x if self.setting.capability else f"tl.clamp({x}, -448.0, 448.0)"
+            return x
         return f"tl.cast(tl.cast({x}, {TYPES[dtype][1]}), tl.float32)"
 
     def value(self, value: Value, scope: Scope) -> str:
