@@ -247,7 +247,7 @@ def read_options():
     parser.add_argument(
         "--patience", type=float, default=900, help="seconds for all compiles, or with --take-turns for each"
     )
-    parser.add_argument("--go-on", type=float, metavar="SECONDS", help="keep the first `loaded` serving for this long")
+    parser.add_argument("--go-on", type=float, metavar="SECONDS", help="keep the last `loaded` serving for this long")
     parser.add_argument("--tiny", action="store_true", help="small models and few requests, to try without a GPU")
     parser.add_argument("--json", type=Path, help="also write the figures here, and every request's time")
     options = parser.parse_args()
@@ -301,7 +301,7 @@ def main():
             row |= measure(worker, expected[workload], workloads[workload].tolerance)
             if name == "stretto" and (workload, "loaded") in rows:
                 row |= worker.ask("save", path, seconds=SPARE_SECONDS) or {}
-            if name == "loaded" and workload == options.workloads[0] and options.go_on and GPU:
+            if name == "loaded" and workload == options.workloads[-1] and options.go_on and GPU:
                 row |= worker.ask("go_on", options.go_on, seconds=options.go_on + SPARE_SECONDS) or {}
             worker.close()
             row["failure"] = worker.failure

@@ -14,6 +14,7 @@ from stretto.cli import timing
 from stretto.compiled import runner_of
 from stretto.runtime import bucketing, choosing
 from stretto.runtime.mixed import MixedPlan
+from stretto.runtime.stopwatch import Stopwatch
 from stretto.runtime.trial import relative_error
 from stretto.targets.kernels.blocks import claims, writing
 from stretto.targets.tensorrt.step import Choice
@@ -79,6 +80,7 @@ def test_the_file_and_the_cache_each_spare_the_measuring(shapes, monkeypatch, tm
         assert torch.equal(again(*args), fast(*args))
     for plain in (reloaded(fast, portable=False), reloaded(fast, cuda_graphs=False)):
         assert not plain.report.blocks and not runs_on_kernels(plain) and is_right(plain, model, args)
+    monkeypatch.setattr(choosing, "Stopwatch", Stopwatch)
     fast.swap_weights(other := encoder())
     assert runs_on_kernels(fast) and is_right(fast, other, args)
 
