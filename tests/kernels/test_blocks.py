@@ -100,6 +100,12 @@ def test_a_sequence_with_no_open_key_is_as_in_the_model(kind):
     torch.testing.assert_close(fast(*args)[0], model(*args), atol=1e-2, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "gptj"])
+def test_a_query_that_a_finite_mask_leaves_no_key_is_as_in_the_model(kind):
+    args = texts("11" + "0" * 34, "0001" + "0" * 32)
+    assert relative_error(OnKernels(model := Text(kind), args)(*args)[0], model(*args)) < 1e-2
+
+
 def test_two_towers_are_two_stacks():
     args = *of_lengths(9, 5), torch.randn(3, 3, 16, 16).half()
     fast = OnKernels(TwoTowers().eval(), args)

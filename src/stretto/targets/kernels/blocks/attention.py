@@ -23,13 +23,14 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
         key, present = first + others[None, :], others[None, :] < length
     """)
     masks = [*ragged.values(), *["(others[:, None] < length)"] * masks_keys]
+    guard = f", {' & '.join(masks)}, 0.0" if masks else ""
     for name, read in (("k", attention.keys), ("v", attention.values)):
         if read in operation.reads:
             buffer, at = operation.reads[read], whole("c", operation.reads[read].width)
         else:
             buffer, at = operation.reads[read.detail[0]], read.detail[1]
         address = writer.address(buffer, at, Scope(attention.width, {}), "(start + others[:, None])")
-        writer.add(f"{name} = tl.load({address}{f', {_all(masks)}, 0.0' * bool(masks)})")
+        writer.add(f"{name} = tl.load({address}{guard})")
     writer.add("raw = tl.dot(q, tl.trans(k))")
     terms = walk([attention.scores])
     scope = Scope(attention.width, {"key": "present"} if masks_keys else {}, head_size=attention.size)
@@ -52,10 +53,6 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None])
     """)
     writer.depth -= 1
-
-
-def _all(masks: list[str]) -> str:
-    return " & ".join(masks)
 
 
 def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -> Launch:
@@ -114,6 +111,4 @@ def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -
         _write_keys(writer, operation, tile, "begin, end", masks_keys=not is_even)
     writer.add("result = mixed * (1.0 / total)[:, None]")
     writer.store_results(Scope(attention.width, masks, dict.fromkeys(operation.own, "result"), size))
-    return writer.launch(
-        "attention", blocks * heads * setting.sequences, tile.warps, tile.stages, registers=tile.registers
-    )
+    return writer.launch("attention", blocks * heads * setting.sequences, tile.warps, tile.stages, tile.registers)

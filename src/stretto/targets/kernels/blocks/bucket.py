@@ -9,7 +9,7 @@ from stretto.graph import sizes
 from stretto.graph.sizes import Expr, Size
 from stretto.targets.kernels.blocks import attention, packing, products
 from stretto.targets.kernels.blocks.indices import claim_if
-from stretto.targets.kernels.blocks.masks import key_masks, window_of
+from stretto.targets.kernels.blocks.masks import key_masks, may_trim_keys, window_of
 from stretto.targets.kernels.blocks.rows import write_rows
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation, schedule
 from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile, attention_tiles, product_tiles
@@ -146,6 +146,6 @@ class BlocksInBucket:
         for tensor in (output.tensor for output in needs.zeroed) if needs else ():
             actions.append(Clear(tensor, math.prod(self.shape_of(tensor)) * ITEM_BYTES[tensor.dtype]))
         if self.setting.is_packed or self.setting.masks:
-            actions.append(packing.write_spans(self.setting, self._true, needs))
+            actions.append(packing.write_spans(self.setting, self._true, needs, may_trim_keys(self.blocks.stack)))
         actions += [packing.write_places(self.setting)] if self.setting.is_packed else []
         return actions + [packing.write_reach(self.setting, window) for window in self.blocks.windows]

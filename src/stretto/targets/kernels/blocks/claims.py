@@ -173,7 +173,9 @@ def split(graph: Graph, most: int = MAX_STACKS) -> list[Part]:
         if softmax_before(layer, makers):
             by_length.setdefault(layer.inputs[0].shape[-1], []).append(layer)
     is_plain = len({*graph.inputs, *graph.outputs}) == len(graph.inputs) + len(graph.outputs)
-    for alike in by_length.values() if most > 0 and is_plain and not graph.has_control_flow else ():
+    # A long model is several engines, and one may begin in the middle of its first attention.
+    starts = [alike[first:] for alike in by_length.values() for first in (0, 1) if len(alike) - first >= MIN_BLOCKS]
+    for alike in starts if most > 0 and is_plain and not graph.has_control_flow else ():
         with suppress(Unclaimed):
             head, stack, tail = _cut(graph, alike, makers)
             parts = [*split(head, most - 1), stack]

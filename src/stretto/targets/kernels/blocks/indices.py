@@ -20,9 +20,10 @@ def claim_if(condition: object) -> None:
         raise Unclaimed
 
 
-def fixed(size: Size) -> int:
-    claim_if(type(size) is int)
-    return int(size)
+def fixed(size: object) -> int:
+    if type(size) is not int:
+        raise Unclaimed
+    return size
 
 
 class Digit(NamedTuple):
@@ -96,7 +97,7 @@ def _divided(at: Position, size: Size) -> tuple[Position, Position]:
         elif known(step * digit.extent <= size) or digit.variable != "c":
             inner.append((digit, step))
         else:
-            low = fixed(exact_quotient(size, step) or 0)
+            low = fixed(exact_quotient(size, step))
             claim_if(low and digit.extent % low == 0)
             inner.append((digit._replace(extent=low), step))
             outer.append((Digit("c", digit.unit * low, digit.extent // low), 1))

@@ -59,6 +59,18 @@ def key_masks(stack: Stack) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(masks)) if len(masks) == len(stack.attentions) else ()
 
 
+def may_trim_keys(stack: Stack) -> bool:
+    """Whether the keys after the last open one can be skipped.
+
+    Another mask may hide all open keys from a query. Keys that were closed by a finite number then have weight.
+    """
+    return all(
+        not _leaves(attention, "st")
+        or any(_closes(attention.scores, x, 0, -math.inf) for x in _leaves(attention, "t") if not is_float(x))
+        for attention in stack.attentions
+    )
+
+
 class Window(NamedTuple):
     """A mask for each query and key. It gives minus infinity, so a key that it closes has no weight at all."""
 

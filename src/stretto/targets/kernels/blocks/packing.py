@@ -44,7 +44,7 @@ def needs(stack: Stack, skips_padding: bool) -> Needs | None:
     return Needs(tuple(filter(None, factors.values())), places, tuple(factors))
 
 
-def write_spans(setting: Setting, true: tuple[int | None, int | None], found: Needs | None) -> Launch:
+def write_spans(setting: Setting, true: tuple[int | None, int | None], found: Needs | None, trims: bool) -> Launch:
     """`true` says where the true count and length of the sequences are among the sizes, unless they are fixed.
 
     A token whose own key is closed may see no open key, and then its softmax takes in the closed ones. So if such a
@@ -87,7 +87,7 @@ def write_spans(setting: Setting, true: tuple[int | None, int | None], found: Ne
         if found:
             writer.add("is_whole = (opened == 0) | (doubtful > 0)")
             writer.add("first, end = tl.where(is_whole, 0, low), tl.where(is_whole, length, high)")
-        writer.add("clear = end")
+        writer.add("clear = end" if trims else "clear, high = end, end")
         _, names = scan("first")
         plain = " & ".join(f"({x} == 0.0)" if is_float(m) else x for m, x in zip(masks, names, strict=True))
         writer.add(f"clear = tl.minimum(clear, tl.min(tl.where({plain}, length, place)))")
