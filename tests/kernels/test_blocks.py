@@ -8,6 +8,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import stretto
@@ -20,9 +21,19 @@ from stretto.targets.kernels.blocks.values import Stack
 from stretto.targets.kernels.compiling import compile_kernel
 from stretto.targets.kernels.kernel import Launch
 from stretto.targets.tensorrt import reference
-from tests.harness import DEVICE, GPU
+from tests.harness import DEVICE, GPU, Fn
 from tests.kernels.stacks import in_bucket, run_parts
-from tests.kernels.transformers_of import TEXT, Block, Text, TwoTowers, first_token, masked_mean, of_lengths, texts
+from tests.kernels.transformers_of import (
+    SIZES,
+    TEXT,
+    Block,
+    Text,
+    TwoTowers,
+    first_token,
+    masked_mean,
+    of_lengths,
+    texts,
+)
 from tests.kernels.without_gpu import SHARED_BYTES
 from tests.spoiling import spoiled_padding
 
@@ -113,6 +124,13 @@ def test_two_towers_are_two_stacks():
     fast.check(*args, most=3)  # TensorRT embeds the patches, with sums in a half type.
 
 
+def test_an_attention_that_pools_the_tokens_stays_in_tensorrt():
+    config = transformers.SiglipVisionConfig(image_size=16, patch_size=4, **SIZES)
+    model, x = transformers.SiglipVisionModel(config).eval().half(), torch.randn(2, 3, 16, 16).half()
+    pooled = nn.Sequential(model, Fn(lambda found: found.pooler_output)).eval()
+    OnKernels(pooled, (x,)).check(x, most=3)
+
+
 @pytest.mark.parametrize("shape", [(1, 64, 64), (64, 2, 64), (7, 7, 64)])
 def test_blocks_written_by_hand_whose_sizes_could_be_mistaken_for_each_other(shape):
     x = torch.randn(shape).half()
@@ -130,6 +148,11 @@ def test_tensorrt_keeps_float32_and_small_models(monkeypatch):
     assert OnKernels(model, (x,), precision="fp16").stacks
     monkeypatch.undo()
     assert not OnKernels(model, (x,), precision="fp16").stacks
+
+
+def test_a_rotary_embedding_in_float32_does_not_keep_attention_there():
+    model, args = Text("modernbert").float(), of_lengths(9, 6)
+    assert relative_error(OnKernels(model, args, precision="fp16")(*args)[0], model(*args)) < 5e-3
 
 
 def test_t5_clamps_a_residual_that_overflows():

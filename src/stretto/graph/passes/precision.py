@@ -139,7 +139,9 @@ class _Narrowing:
         if any(isinstance(leaf, torch.dtype) for leaf in node.args):  # As in softmax(dtype=float32).
             return False
         if packet in PRODUCTS:
-            return not self.explicit.issuperset(floats[:2]) and all(map(self.fits, floats[:2]))
+            # A rotary embedding casts queries and keys back to the model's type, which does not ask for float32.
+            operands = floats[: 3 if packet is aten.scaled_dot_product_attention else 2]
+            return not self.explicit.issuperset(operands) and all(map(self.fits, floats[:2]))
         if node.op is EXPERTS:
             return all(map(self.fits, floats))
         if packet in _WIDE_PARAMETERS:

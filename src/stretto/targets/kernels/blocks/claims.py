@@ -170,7 +170,7 @@ def split(graph: Graph, most: int = MAX_STACKS) -> list[Part]:
     makers = {tensor: layer for layer in graph.layers for tensor in layer.outputs}
     by_length: dict[Size, list[Layer]] = {}
     for layer in graph.layers:
-        if softmax_before(layer, makers):
+        if softmax_before(layer, makers) and layer.inputs[0].shape[-1] == layer.inputs[0].shape[-2]:
             by_length.setdefault(layer.inputs[0].shape[-1], []).append(layer)
     is_plain = len({*graph.inputs, *graph.outputs}) == len(graph.inputs) + len(graph.outputs)
     # A long model is several engines, and one may begin in the middle of its first attention.

@@ -31,7 +31,7 @@ def softmax_before(layer: Layer, makers: Mapping[Tensor, Layer]) -> Layer | None
     maker = makers.get(layer.inputs[0])
     while maker and isinstance(maker.op, layers.Cast | layers.Reshape):
         maker = makers.get(maker.inputs[0])
-    return maker if maker and maker.op == layers.Softmax(maker.inputs[0].rank - 1) else None
+    return maker if maker and maker.op == layers.Softmax(maker.outputs[0].rank - 1) else None
 
 
 def _viewed(layer: Layer, index: Index) -> Index:
