@@ -57,7 +57,8 @@ class Blocks:
         assert core
         operand, stored = core.operand, tuple(buffer.dtype for buffer in operation.buffers)
         shape = operation.width, operand.width, operand.value.dtype, len(operation.own)
-        return *shape, stored, operation.is_bare, self.may_split(operation)
+        widened = core.weights.widened
+        return *shape, widened and (widened.bits, widened.group), stored, operation.is_bare, self.may_split(operation)
 
 
 class BlocksInBucket:

@@ -9,6 +9,11 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from stretto.graph.sizes import Shape, Size, exact_quotient, known
+from stretto.targets.tensorrt import layers
+from stretto.targets.tensorrt.layers.graph import Layer
+
+ELEMENTWISE = (layers.Cast, layers.Unary, layers.Binary, layers.Activation, layers.Select)
+VIEWS = (layers.Reshape, layers.Transpose, layers.Slice)
 
 
 class Unclaimed(Exception):
@@ -119,6 +124,18 @@ def unflattened(at: Position, shape: Shape) -> Index:
 def reshaped(index: Index, shape: Shape, source: Shape) -> Index:
     """The element of a tensor of the `source` shape that is at `index` once it has `shape`."""
     return unflattened(flattened(index, shape), source)
+
+
+def viewed(layer: Layer, index: Index) -> Index:
+    """The index into a view's input."""
+    op, source, shape = layer.op, layer.inputs[0].shape, layer.outputs[0].shape
+    if isinstance(op, layers.Transpose):
+        return tuple(index[op.order.index(axis)] for axis in range(len(index)))
+    if isinstance(op, layers.Slice):
+        claim_if(op.mode == "strict_bounds" and all(fixed(step) >= 0 for step in op.stride))
+        axes = zip(index, op.stride, op.start, strict=True)
+        return tuple(weighted([at], [step], fixed(start)) for at, step, start in axes)
+    return reshaped(index, shape, source)
 
 
 def broadcast(index: Index, shape: Shape, operand: Shape) -> Index:

@@ -2,9 +2,12 @@
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
-from stretto.targets.kernels.blocks.values import Linear, Weights
+from stretto.targets.kernels.blocks.indices import Unclaimed
+from stretto.targets.kernels.blocks.values import Linear, Weights, Widened
+from stretto.targets.kernels.blocks.widened import as_widened, fixed_layers
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import HALVES
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
@@ -22,7 +25,7 @@ class Found(NamedTuple):
 def find_linears(graph: Graph) -> dict[Tensor, Found]:
     """By the tensor that holds the result, bias included."""
     constants = {x.outputs[0]: x.op for x in graph.layers if isinstance(x.op, layers.Constant)}
-    readers = defaultdict(list)
+    readers, unchanging = defaultdict(list), fixed_layers(graph)
     for layer in graph.layers:
         for tensor in layer.inputs:
             readers[tensor].append(layer)
@@ -36,12 +39,18 @@ def find_linears(graph: Graph) -> dict[Tensor, Found]:
                 return reader.outputs[0], constants[other]
         return tensor, None
 
-    groups: defaultdict[tuple[Tensor, layers.EightBits | None, float], list[tuple[Tensor, Layer, Linear]]]
+    def weight_of(layer: Layer) -> layers.Constant | Widened | None:
+        if isinstance(layer.op, layers.MatMul) and layer.inputs[1] not in constants:
+            with suppress(Unclaimed):
+                return as_widened(layer.inputs[1], layer.op.transpose_b, unchanging)
+        return constants.get(layer.inputs[1])
+
+    groups: defaultdict[tuple[Tensor, layers.EightBits | None, float, object], list[tuple[Tensor, Layer, Linear]]]
     groups = defaultdict(list)
     for layer in graph.layers:
-        if not isinstance(op := layer.op, layers.MatMul | layers.QuantizedMatMul) or layer.inputs[1] not in constants:
+        if not isinstance(op := layer.op, layers.MatMul | layers.QuantizedMatMul) or not (weight := weight_of(layer)):
             continue
-        x, weight, result = layer.inputs[0], constants[layer.inputs[1]], layer.outputs[0]
+        x, result = layer.inputs[0], layer.outputs[0]
         stacked = len(weight.shape) == 3 and x.shape[0] == 1
         if x.dtype not in HALVES or any(size % ALIGNED or not size for size in weight.shape[-2:]):
             continue
@@ -52,13 +61,14 @@ def find_linears(graph: Graph) -> dict[Tensor, Found]:
         if isinstance(op, layers.QuantizedMatMul):
             result, factor = followed(result, "prod", shapes)
             result, bias = followed(result, "sum", shapes)
-            groups[x, op.kind, op.a_scale].append((result, layer, Linear(weight, True, op.b_scale, factor, bias)))
+            groups[x, op.kind, op.a_scale, None].append((result, layer, Linear(weight, True, op.b_scale, factor, bias)))
         else:
             result, bias = followed(result, "sum", shapes)
-            groups[x, None, 1.0].append((result, layer, Linear(weight, op.transpose_b, bias=bias)))
+            form = (weight.bits, weight.group) if isinstance(weight, Widened) else None
+            groups[x, None, 1.0, form].append((result, layer, Linear(weight, op.transpose_b, bias=bias)))
 
     found = {}
-    for (_, kind, scale), members in groups.items():
+    for (_, kind, scale, _), members in groups.items():
         weights, first = Weights(tuple(linear for _, _, linear in members), kind, scale), 0
         for result, layer, linear in members:
             found[result] = Found(layer, weights, first)

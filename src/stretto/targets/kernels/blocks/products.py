@@ -19,6 +19,8 @@ def _operands(operation: Operation, rows: int) -> tuple[Product, Tiled, Tiled]:
     assert isinstance(product, Product)
     buffer = operation.reads[product.operand]
     matrix = Tiled(Packed(product.weights, "matrix"), buffer.dtype, product.width, buffer.width)
+    if widened := product.weights.widened:
+        matrix = matrix._replace(dtype="int8", columns=buffer.width * widened.bits // 8)
     return product, Tiled(buffer, buffer.dtype, rows, buffer.width), matrix
 
 
@@ -40,9 +42,9 @@ class _ProductWriter:
         self.product, self.operand, self.matrix = _operands(operation, writer.setting.room)
         self.columns, self.terms = tile.columns // len(operation.own), tile.depth // ITEM_BYTES[self.operand.dtype]
         self.offsets = [writer.integer(read.detail[1].offset, hints=True) for read in operation.own]
-        self.width, self.depth = (writer.integer(x, hints=True) for x in (operation.width, self.operand.columns))
+        self.width, self.depth = (writer.integer(x, hints=True) for x in (operation.width, self.matrix.columns))
         self.parts = writer.integer(tile.parts) if tile.parts > 1 else "1"
-        self.steps = writer.integer(math.ceil(self.operand.columns / self.terms / tile.parts))
+        self.steps = writer.integer(math.ceil(self.matrix.columns / self.terms / tile.parts))
         self.has_bias = self.product.weights.has_bias or operation.is_bare  # So that bare products share one kernel.
 
     def locate(self) -> None:
@@ -120,8 +122,47 @@ class _ProductWriter:
             writer.add(f"tl.store({target} + {at}, {name}, live & inside)")
 
 
+class _WideningWriter(_ProductWriter):
+    """For weights that are laid out by `packed_steps`."""
+
+    def multiply(self) -> None:
+        """The weight is the left operand, which is the only one that Hopper's tensor cores take from registers."""
+        writer, rows, terms, depth = self.writer, self.tile.rows, self.terms, self.depth
+        widened, matrix = self.product.weights.widened, self.matrix
+        assert widened and math.gcd(widened.group, matrix.columns) % terms == 0
+        assert matrix.columns % (terms * self.tile.parts) == 0
+        bits, digits, half = widened.bits, 8 // widened.bits, TYPES[self.operand.dtype][1]
+        a, b = (writer.pointer(x.memory, x.dtype) for x in (self.operand, matrix))
+        factors = writer.pointer(matrix.memory, "float32", matrix.rows * matrix.columns // 4)
+        all_lines = writer.integer(matrix.rows, hints=True)
+        for number in range(len(self.offsets)):
+            writer.add(f"total{number} = tl.zeros(({self.columns}, {rows}), tl.float32)")
+        writer.add(f"for step in range(part * {self.steps}, (part + 1) * {self.steps}):")
+        writer.depth += 1
+        writer.add(f"term = step * {terms} + tl.arange(0, {terms})[None, :]")
+        for number, offset in enumerate(self.offsets):
+            writer.add(f"bytes{number} = tl.load({b} + (lines + {offset}) * {depth} + term).to(tl.int32)")
+        for digit in range(digits):
+            writer.add(f"""
+                x = tl.trans(tl.load({a} + (row * {digits} + {digit}) * {depth} + term))
+                group = {factors} + ({digit} * {depth} + step * {terms}) // {widened.group} * 2 * {all_lines} + lines
+            """)
+            # The digit becomes the first bits of a mantissa, which is several times as quick as a conversion.
+            shift, mask, exponent = 23 - bits * (digit + 1), ((1 << bits) - 1) << (23 - bits), (127 + bits) << 23
+            for number, offset in enumerate(self.offsets):
+                writer.add(f"""
+                    raised = ((bytes{number} << {shift}) & {mask} | {exponent}).to(tl.float32, bitcast=True)
+                    weight = raised * tl.load(group + {offset}) + tl.load(group + {all_lines} + {offset})
+                    total{number} = tl.dot(weight.to({half}), x, total{number})
+                """)
+        writer.depth -= 1
+        for number in range(len(self.offsets)):
+            writer.add(f"total{number} = tl.trans(total{number})")
+
+
 def write_product(writer: Writer, operation: Operation, tile: ProductTile) -> Launch:
-    product = _ProductWriter(writer, operation, tile)
+    assert isinstance(operation.core, Product)
+    product = (_WideningWriter if operation.core.weights.widened else _ProductWriter)(writer, operation, tile)
     writer.count_rows()
     writer.add(f"down, across = tl.cdiv(count, {tile.rows}), tl.cdiv({product.width}, {product.columns})")
     if tile.mode == "loops":

@@ -7,7 +7,16 @@ from typing import Any, TypeVar
 
 from stretto.graph.sizes import Size, known
 from stretto.targets.kernels.blocks import indices
-from stretto.targets.kernels.blocks.indices import Index, Position, Unclaimed, claim_if, fixed, whole
+from stretto.targets.kernels.blocks.indices import (
+    ELEMENTWISE,
+    VIEWS,
+    Index,
+    Position,
+    Unclaimed,
+    claim_if,
+    fixed,
+    whole,
+)
 from stretto.targets.kernels.blocks.linears import Found
 from stretto.targets.kernels.blocks.values import Attention, Count, Matrix, Product, Stored, Value, walk
 from stretto.targets.kernels.blocks.weights import as_tensor
@@ -17,8 +26,6 @@ from stretto.targets.tensorrt.layers.dtypes import FLOATS, HALVES, INTEGERS, DTy
 from stretto.targets.tensorrt.layers.graph import Layer, Tensor
 
 MAX_SUMMED, MAX_HEAD_SIZE, MAX_PIECES = 1 << 14, 256, 8
-ELEMENTWISE = (layers.Cast, layers.Unary, layers.Binary, layers.Activation, layers.Select)
-VIEWS = (layers.Reshape, layers.Transpose, layers.Slice)
 _ALONG_ROWS = (*ELEMENTWISE, *VIEWS, layers.Normalize, layers.Reduce)
 _NOT_ELEMENTWISE = ("read", "row_sum", "lookup", "count", "later", "scores")
 Kind = TypeVar("Kind", Stored, Count, Product, Attention)
@@ -32,18 +39,6 @@ def softmax_before(layer: Layer, makers: Mapping[Tensor, Layer]) -> Layer | None
     while maker and isinstance(maker.op, layers.Cast | layers.Reshape):
         maker = makers.get(maker.inputs[0])
     return maker if maker and maker.op == layers.Softmax(maker.outputs[0].rank - 1) else None
-
-
-def _viewed(layer: Layer, index: Index) -> Index:
-    """The index into a view's input."""
-    op, source, shape = layer.op, layer.inputs[0].shape, layer.outputs[0].shape
-    if isinstance(op, layers.Transpose):
-        return tuple(index[op.order.index(axis)] for axis in range(len(index)))
-    if isinstance(op, layers.Slice):
-        claim_if(op.mode == "strict_bounds" and all(fixed(step) >= 0 for step in op.stride))
-        axes = zip(index, op.stride, op.start, strict=True)
-        return tuple(indices.weighted([at], [step], fixed(start)) for at, step, start in axes)
-    return indices.reshaped(index, shape, source)
 
 
 def _moves_last_axis(layer: Layer) -> bool:
@@ -142,7 +137,7 @@ class Reader:
             return self._product(self._linears[tensor], index)
         match layer.op:
             case layers.Reshape() | layers.Transpose() | layers.Slice():
-                return self.value(layer.inputs[0], _viewed(layer, index))
+                return self.value(layer.inputs[0], indices.viewed(layer, index))
             case layers.Concat(axis):
                 return self._joined(layer, axis, index)
             case layers.Reduce("sum" | "avg") as op:
@@ -254,7 +249,7 @@ class Reader:
             layer = self._makers[tensor]
             if layer.op != layers.Cast(DType.FLOAT32) and not isinstance(layer.op, VIEWS):
                 break
-            tensor, index = layer.inputs[0], _viewed(layer, index) if isinstance(layer.op, VIEWS) else index
+            tensor, index = layer.inputs[0], indices.viewed(layer, index) if isinstance(layer.op, VIEWS) else index
         claim_if(tensor.dtype in HALVES)
         return tensor, index
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from stretto.targets.kernels.blocks.schedule import Operation
 from stretto.targets.kernels.blocks.values import Attention, Product
-from stretto.targets.kernels.blocks.writing import MAX_PARTS, Setting
+from stretto.targets.kernels.blocks.writing import MAX_PARTS, Setting, next_power_of_two
 from stretto.targets.kernels.kernel import ITEM_BYTES
 
 MIN_COPIED_BYTES = 128 << 10
@@ -62,13 +62,32 @@ def has_library(operation: Operation) -> bool:
     assert isinstance(product, Product)
     kind, linears = product.weights.eight_bits, product.weights.linears
     is_uniform = len({x.scale for x in linears}) == 1 and not any(x.factor for x in linears)
-    return operation.is_bare and (kind is None or (kind == "fp8" and is_uniform))
+    return operation.is_bare and not product.weights.widened and (kind is None or (kind == "fp8" and is_uniform))
+
+
+def _widening_tiles(operation: Operation, rows: float, processors: int, may_split: bool) -> list[ProductTile]:
+    """A step must lie in one group. Each row of tiles widens the weights anew, so tiles are as tall as they can be."""
+    product, reads = operation.core, len(operation.own)
+    assert isinstance(product, Product) and product.weights.widened
+    bits, group = product.weights.widened.bits, product.weights.widened.group
+    row_bytes = product.operand.width * bits // 8
+    height = min(max(next_power_of_two(math.ceil(rows)), 16), 128)
+    terms = math.gcd(group, row_bytes, (8 if height > 32 else 16) * bits)
+
+    def tile(columns: int, warps: int, stages: int) -> ProductTile:
+        programs = math.ceil(rows / height) * math.ceil(operation.width / columns)
+        splits = (n for n in range(MAX_PARTS, 1, -1) if row_bytes % (n * terms) == 0 and programs * n <= 2 * processors)
+        return ProductTile(height, columns * reads, 2 * terms, warps, stages, next(splits, 1) if may_split else 1)
+
+    return [tile(64, 4, 4), tile(128, 8, 3), tile(128 // reads, 4, 3) if height > 32 else tile(32, 2, 4)]
 
 
 def product_tiles(operation: Operation, setting: Setting, may_split: bool) -> list[ProductTile]:
     product, processors = operation.core, setting.processors
     assert isinstance(product, Product)
     rows = setting.rows * (USUAL_SHARE if setting.is_packed and setting.sequences > 1 else 1)
+    if product.weights.widened:
+        return _widening_tiles(operation, rows, processors, may_split)
     width, depth = operation.width * len(operation.own), product.operand.width * ITEM_BYTES[product.operand.value.dtype]
     is_roomy = setting.capability in range(90, 110)
     copies = is_roomy and min(setting.room, product.width) * depth >= MIN_COPIED_BYTES

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from stretto.graph.sizes import Size
-from stretto.targets.kernels.blocks.indices import Index
+from stretto.targets.kernels.blocks.indices import Index, fixed
 from stretto.targets.tensorrt.layers import Constant, EightBits
-from stretto.targets.tensorrt.layers.graph import Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +74,32 @@ class Count:
     width: int
 
 
+@dataclass(frozen=True, eq=False)
+class Widened:
+    """A weight that is made of integer steps, with a scale and an offset for each `group` neighbouring terms."""
+
+    graph: Graph
+    """It computes the weight from constants."""
+    path: tuple[tuple[Layer, int], ...]
+    """The layers from the steps to the weight, each with the number of the input that the steps reach."""
+    bits: int
+    group: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(fixed, self.graph.outputs[0].shape))
+
+    @property
+    def dtype(self) -> str:
+        return self.graph.outputs[0].dtype
+
+    def identity(self) -> str:
+        return self.graph.digest
+
+
 @dataclass(frozen=True)
 class Linear:
-    weight: Constant
+    weight: Constant | Widened
     transposed: bool
     """Whether the summed axis comes last."""
     scale: float = 1.0
@@ -113,6 +136,11 @@ class Weights:
     @property
     def has_bias(self) -> bool:
         return any(linear.bias for linear in self.linears)
+
+    @property
+    def widened(self) -> Widened | None:
+        """The first weight, if they are held as steps. All then have its bits and its group."""
+        return weight if isinstance(weight := self.linears[0].weight, Widened) else None
 
 
 @dataclass(frozen=True, eq=False)

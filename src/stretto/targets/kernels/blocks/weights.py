@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from stretto import weights
+from stretto.targets.kernels.blocks.steps import packed_steps
 from stretto.targets.kernels.blocks.values import Linear, Weights
 from stretto.targets.tensorrt.layers import LARGEST, Constant
 
@@ -36,6 +37,7 @@ def _per_column(constant: Constant | None, linear: Linear, default: float) -> to
 
 
 def _matrix(linear: Linear, group: Weights, device: torch.device) -> torch.Tensor:
+    assert isinstance(linear.weight, Constant)
     matrix = as_tensor(linear.weight, device)
     matrix = (matrix if linear.transposed else matrix.mT).reshape(linear.width, linear.depth).contiguous()
     weights.release(linear.weight.data)
@@ -50,6 +52,8 @@ def laid_out(item: Packed | Constant, device: torch.device) -> torch.Tensor:
     if isinstance(item, Constant):
         return as_tensor(item, device)
     group, linears = item.weights, item.weights.linears
+    if item.part == "matrix" and group.widened:
+        return packed_steps(linears, device)
     if item.part == "matrix":
         matrices = [_matrix(linear, group, device) for linear in linears]
         return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
