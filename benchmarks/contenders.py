@@ -162,6 +162,29 @@ def fp8(model, inputs):
     return stretto_in(model, inputs, "fp8")
 
 
+def with_small_weights(model, inputs, name, config):
+    """Its error includes that of the rounded weights."""
+    from torchao.quantization import quantize_
+
+    import stretto
+
+    quantize_(model.requires_grad_(False), config)
+    alone = stretto.compile(model, inputs, kernels=False)
+    return {name: stretto.compile(model, inputs), f"{name}, TensorRT only": alone}
+
+
+def int8_weights(model, inputs):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return with_small_weights(model, inputs, "int8 weights", Int8WeightOnlyConfig())
+
+
+def int4_weights(model, inputs):
+    from torchao.quantization import IntxWeightOnlyConfig, PerGroup
+
+    return with_small_weights(model, inputs, "int4 weights", IntxWeightOnlyConfig(torch.int4, PerGroup(128)))
+
+
 def stretto_tuned(model, inputs):
     import stretto
 
@@ -183,6 +206,6 @@ def stretto_dynamic(model, inputs, listed):
 
 DYNAMIC = [partial(stretto_dynamic, listed=False), partial(stretto_dynamic, listed=True)]
 USUAL = [eager, torch_compile, max_autotune, grouped_bf16, torch_tensorrt, onnx, stretto]
-BY_NAME = {contender.__name__: contender for contender in (*USUAL, tensorrt_only, fp8)}
-EFFORT = {"eager": 0, "torch_compile": 3, "max_autotune": 10, "grouped_bf16": 4}
+BY_NAME = {contender.__name__: contender for contender in (*USUAL, tensorrt_only, fp8, int8_weights, int4_weights)}
+EFFORT = {"eager": 0, "torch_compile": 3, "max_autotune": 10, "grouped_bf16": 4, "int8_weights": 6, "int4_weights": 6}
 """A guess at how long each compiles, where any other takes 2. It only decides who starts first."""

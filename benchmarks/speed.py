@@ -3,8 +3,9 @@
 python -m benchmarks.speed [--set others] [--models bert gpt2] [--batches 1] [--contenders stretto onnx]
     [--also fp8 tensorrt_only] [--baseline PATH] [--at-once 4] [--deadline 500] [--json results.json]
 
-`max_autotune` runs on the transformers, `fp8` on those at the largest batch, and `grouped_bf16` on the mixture of
-experts. Each row is printed as it is timed. With `--json`, that file and the tables beside it are rewritten then too.
+`max_autotune`, `int8_weights` and `int4_weights` run on the transformers, `fp8` on those at the largest batch, and
+`grouped_bf16` on the mixture of experts. Each row is printed as it is timed. With `--json`, that file and the tables
+beside it are rewritten then too.
 """
 
 import argparse
@@ -105,6 +106,8 @@ def takes_part(contender, model, largest_batch):
     transformer = model not in models.CONVOLUTIONAL
     return {
         contenders.max_autotune: transformer,
+        contenders.int8_weights: transformer,
+        contenders.int4_weights: transformer,
         contenders.fp8: transformer and largest_batch,
         contenders.grouped_bf16: model in models.WITH_EXPERTS,
     }.get(contender, True)
