@@ -147,7 +147,7 @@ class _WideningWriter(_ProductWriter):
                 x = tl.trans(tl.load({a} + (row * {digits} + {digit}) * {depth} + term))
                 group = {factors} + ({digit} * {depth} + step * {terms}) // {widened.group} * 2 * {all_lines} + lines
             """)
-            # The digit becomes the first bits of a mantissa, which is several times as quick as a conversion.
+            # The digit becomes the first bits of a mantissa, which spares a conversion from an integer.
             shift, mask, exponent = 23 - bits * (digit + 1), ((1 << bits) - 1) << (23 - bits), (127 + bits) << 23
             for number, offset in enumerate(self.offsets):
                 writer.add(f"""

@@ -1,6 +1,7 @@
 """The few tiles that are worth timing for a product or an attention, the likeliest first.
 
 The rules come from timing some 40 tiles for each product of five models on an H100, at 48 to 16,384 rows.
+Those for widened weights have not been timed.
 """
 
 import math
@@ -66,7 +67,7 @@ def has_library(operation: Operation) -> bool:
 
 
 def _widening_tiles(operation: Operation, rows: float, processors: int, may_split: bool) -> list[ProductTile]:
-    """A step must lie in one group. Each row of tiles widens the weights anew, so tiles are as tall as they can be."""
+    """A tile's terms must lie in one group. Each row of tiles widens the weights anew, so tiles are tall."""
     product, reads = operation.core, len(operation.own)
     assert isinstance(product, Product) and product.weights.widened
     bits, group = product.weights.widened.bits, product.weights.widened.group
