@@ -77,3 +77,13 @@ def test_unusual_features_of_the_format(tmp_path):
     fast = stretto.compile(tmp_path, shapes=recipes.SHAPES["format_probe"])
     assert_same(list(stretto.from_paddle(tmp_path)(**call)), expected)
     assert_same(list(fast(torch.from_numpy(call["x"]).to(DEVICE))), expected, 4e-3 if GPU else None)
+
+
+def test_a_variable_that_is_first_assigned_in_a_loop(tmp_path):
+    recipes.write("assigned_in_loop", tmp_path)
+    fast = stretto.compile(tmp_path, shapes=["1..5,3"], fallback=False)
+    for rows in (1, 5):
+        y = x = torch.randn(rows, 3)
+        for _ in range(rows):
+            y = (half := y * 0.5) + 1
+        assert_same(fast(x.to(DEVICE)), y * half)

@@ -49,6 +49,7 @@ class Gated(paddle.nn.Layer):
         y = self.drop(self.linear(x))
         if gate.sum() > 0:
             y[:, 0] = 7
+        half = y  # Without this, `paddle.jit.save` itself fails now and then. test_models.py has such a program.
         for _ in range(x.shape[0]):
             half = y * 0.5
             y = half + offset
