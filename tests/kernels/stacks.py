@@ -34,7 +34,7 @@ def _spoiled(size):
     return torch.full((size // 2 + 1,), 0x7FFF, dtype=torch.int16).view(torch.uint8)
 
 
-def _dtype(name):
+def dtype_named(name):
     return torch.int8 if name == "bool" else DTYPES.get(name) or getattr(torch, name)
 
 
@@ -58,7 +58,7 @@ def _run_stack(bucket, chosen, values, point, true):
     def typed(x):
         if isinstance(x.memory, Packed | Constant) and x.memory not in memory:
             memory[x.memory] = laid_out(x.memory, torch.device("cpu")).flatten().view(torch.uint8)
-        flat = memory[x.memory].view(_dtype(x.dtype))
+        flat = memory[x.memory].view(dtype_named(x.dtype))
         return flat[x.offset :] if isinstance(x, Pointer) else flat[: x.rows * x.columns].view(x.rows, x.columns)
 
     def argument(x, kind):

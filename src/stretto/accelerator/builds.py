@@ -18,7 +18,7 @@ from stretto.accelerator.calls import Call
 from stretto.accelerator.modules import Method
 from stretto.accelerator.options import Choices
 from stretto.accelerator.parts import MAX_FORMS, Build, Part, Refusal
-from stretto.accelerator.saving import SavedBuild
+from stretto.accelerator.saving import SavedBuild, SavedDecoder
 from stretto.accelerator.watch import Facts, Watch, differing
 from stretto.errors import StrettoError, StrettoWarning, summarize
 from stretto.frontends.torch.trace import ExportError
@@ -45,6 +45,8 @@ class Shared:
     """Gives entries to the submodules that a module has gained."""
     phase: Phase = Phase.UNSAMPLED
     saved: list[SavedBuild] = field(default_factory=list)
+    decoders: list[SavedDecoder] = field(default_factory=list)
+    """The latest trace of each form of each `generate`, from the file or from this process."""
     live: weakref.WeakKeyDictionary[Build, Part] = field(default_factory=weakref.WeakKeyDictionary)
 
 
@@ -150,7 +152,7 @@ class Builds:
             inputs = tuple(Input(call.names[i], call.leaves[i].dtype, shape) for i, shape in declared.items())
             Signature((), {}, {}, inputs).bind([call.leaves[index] for index in declared])
         except StrettoError as error:
-            return Refusal(f"a call is outside `shapes`: {_first_sentence(error)}", descends=False)
+            return Refusal(f"a call is outside `shapes`: {first_sentence(error)}", descends=False)
         if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
             return Refusal("a CUDA graph was being captured", descends=False)
         if shared.phase is Phase.WATCHING_SAMPLE and not shared.saved:
@@ -218,7 +220,7 @@ class Builds:
             return str(error)
         except Exception as error:
             self._stale.discard(form)
-            part.refusals[form] = Refusal(_first_sentence(error), descends=not isinstance(error, NoFaster))
+            part.refusals[form] = Refusal(first_sentence(error), descends=not isinstance(error, NoFaster))
             return part.refusals[form]
 
     def _compile(self, call: Call, watch: Watch, declared: Mapping[int, Shape]) -> Build:
@@ -253,7 +255,7 @@ class Builds:
         return self._keep(call, watch, fixed, alone=False)
 
 
-def _first_sentence(error: Exception) -> str:
+def first_sentence(error: Exception) -> str:
     """The cause. The cure that follows it is for those who call `compile`."""
     if not isinstance(error, StrettoError):
         return summarize(error)

@@ -4,7 +4,8 @@ import copy
 import enum
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from stretto import compat
 from stretto.accelerator import gate, gradients
 from stretto.accelerator.builds import Builds
 from stretto.accelerator.calls import Call, foreign, positional_names
+from stretto.accelerator.decoders import Decoders
 from stretto.accelerator.modules import Wrapper
 from stretto.accelerator.parts import Build, Part, Refusal
 from stretto.errors import summarize
@@ -21,6 +23,7 @@ from stretto.program.tree import Tree
 
 if TYPE_CHECKING:
     from stretto.accelerator.state import Acceleration
+    from stretto.integrations.transformers.generation import Generation
 
 
 class Mode(enum.Enum):
@@ -37,6 +40,8 @@ class _Thread(threading.local):
     nested = False
     counted = 0
     recorded: set["Entry"] | None = None
+    generating: Mapping[Module, "Generation"] = MappingProxyType({})
+    """The models whose `generate` this thread is in."""
 
 
 _thread = _Thread()
@@ -89,7 +94,7 @@ class Entry(Wrapper):
         module, original = copy.deepcopy(self.module, memo), copy.deepcopy(self.original, memo)
         if id(self) in memo:
             return memo[id(self)]
-        return Entry(self.state, self.part, module, original, self.inherited) if self.builds else original
+        return type(self)(self.state, self.part, module, original, self.inherited) if self.builds else original
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the original method, and loads without Stretto."""
@@ -105,6 +110,13 @@ class Entry(Wrapper):
         part, builds, mode = self.part, self.builds, _thread.mode
         if mode is Mode.OFF or builds is None or part.is_driver or compat.is_intercepted():
             return self.original(*args, **kwargs)
+        generation = _thread.generating.get(self.module) if part.method == "forward" else None
+        if (
+            generation
+            and (result := generation.forward(dict(zip(self._names[0], args, strict=False)) | kwargs)) is not None
+        ):
+            _thread.counted += 1
+            return result
         try:
             call = Call(self._names, args, kwargs)
         except Exception as error:
@@ -201,3 +213,33 @@ class Entry(Wrapper):
             return True
         modules = {entry.module for entry in recorded if entry.part.method == "forward"}
         return not modules or self.module in modules
+
+
+class GenerateEntry(Entry):
+    """For transformers' `generate`. It stays Python, and a decoder serves the calls of `forward` that it can."""
+
+    @functools.cached_property
+    def decoders(self) -> Decoders:
+        assert self.builds
+        return Decoders(self.state.shared, self.part, self.module, self.builds.current)
+
+    def remove(self) -> None:
+        super().remove()
+        vars(self).pop("decoders", None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_active = self.builds and _thread.mode is Mode.ACTIVE and self.module not in _thread.generating
+        if torch.compiler.is_dynamo_compiling() or not is_active or compat.is_intercepted():
+            return self.original(*args, **kwargs)
+        from stretto.integrations.transformers.generation import Generation  # noqa: PLC0415 (transformers is optional)
+
+        outer, generation = _thread.generating, Generation(self.module, self.decoders.find)
+        _thread.generating = {**outer, self.module: generation}
+        try:
+            return self.original(*args, **generation.arguments(self.original, args, kwargs))
+        finally:
+            _thread.generating = outer
+            generation.end()
+            self.part.count(compiled=generation.steps)
+            self.part.reason = generation.reason
+            _thread.counted += generation.steps

@@ -92,13 +92,20 @@ def methods_of(root: Module) -> list[str]:
     return sorted(name for name in names if inspect.isfunction(inspect.getattr_static(type(root), name)))
 
 
+def generates(module: Module) -> bool:
+    """Whether it has transformers' `generate`. A program that has not imported that has no such model."""
+    generation = sys.modules.get("transformers.generation.utils")
+    return generation is not None and isinstance(module, generation.GenerationMixin)
+
+
 def entry_points(path: str, module: Module, is_root: bool) -> Iterator[tuple[str, Module, str]]:
     """The path, module and name of each method that could be a part."""
     if isinstance(module, torch.jit.ScriptModule | torch.nn.DataParallel | CompiledModule):
         return
     if type(module).forward is not Module.forward or "forward" in vars(module):
         yield path, module, "forward"
-    yield from ((path, module, name) for name in (methods_of(module) if is_root else ()))
+    methods = [*(methods_of(module) if is_root else ()), *["generate"] * generates(module)]
+    yield from ((path, module, name) for name in dict.fromkeys(methods))
     for name, child in module.named_children():
         yield from entry_points(joined(path, name), child, False) if _has_weights(child) else ()
 

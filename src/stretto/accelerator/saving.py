@@ -1,7 +1,9 @@
 """The file of an acceleration: the zip of a saved model, with other members.
 
-learnt.json     each part's sizes and refusals, and the weights and settings that each build was made from
-builds/0.bin    each build, as `CompiledModule.save` writes it
+learnt.json        each part's sizes and refusals, and the weights and settings that each build was made from
+builds/0.bin       each build, as `CompiledModule.save` writes it
+decoders/0.json    the layer graph of each decoder, which holds none of the model's plain parameters
+decoders/0c0.bin   each constant of that graph
 """
 
 import hashlib
@@ -12,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 
@@ -20,8 +23,10 @@ from stretto import weights
 from stretto.accelerator.parts import Part, Refusal
 from stretto.accelerator.watch import Facts
 from stretto.archive import container
+from stretto.archive.codec import Encoded, decode, encode
 from stretto.archive.format import ACCELERATION, File, reading, refusing, writing
 from stretto.compiled import CompiledModule, load
+from stretto.compiler.decoder import Unbound
 from stretto.errors import StrettoError
 
 VERSION = 1
@@ -44,6 +49,14 @@ class SavedBuild:
         return load(io.BytesIO(self.content), device=device if device.type == "cuda" else None, **options)
 
 
+@dataclass(frozen=True, eq=False)
+class SavedDecoder:
+    path: str
+    form: str
+    facts: Facts
+    unbound: Unbound
+
+
 @dataclass(frozen=True)
 class Saved:
     models: list[str]
@@ -51,6 +64,7 @@ class Saved:
     precision: str | None
     parts: list[Part]
     builds: list[SavedBuild]
+    decoders: list[SavedDecoder]
 
 
 def architecture(root: Module) -> str:
@@ -74,8 +88,15 @@ def write(file: File, saved: Saved) -> None:
             for part in saved.parts
         ],
         "builds": [{"part": b.part, "form": b.form, "facts": b.facts, "timed": b.timed} for b in saved.builds],
+        "decoders": [
+            {"path": x.path, "form": x.form, "facts": x.facts, "parameters": x.unbound.parameters}
+            for x in saved.decoders
+        ],
     }
-    members: dict[str, weights.Blob] = {LEARNT: json.dumps(learnt).encode()}
+    members: dict[str, Any] = {LEARNT: json.dumps(learnt).encode()}
+    for number, graph in enumerate(encode(decoder.unbound.graph) for decoder in saved.decoders):
+        members[f"decoders/{number}.json"] = graph.text
+        members |= {f"decoders/{number}c{n}.bin": array.data for n, array in enumerate(graph.arrays)}
     members |= {f"builds/{number}.bin": build.content for number, build in enumerate(saved.builds)}
     with writing(file) as output:
         facts = {ACCELERATION: VERSION, "stretto": stretto.__version__}
@@ -98,7 +119,18 @@ def read(file: File) -> Saved:
             SavedBuild(tuple(b["part"]), str(b["form"]), dict(b["facts"]), bool(b["timed"]), members[f"builds/{n}.bin"])
             for n, b in enumerate(learnt["builds"])
         ]
-        return Saved(list(map(str, learnt["models"])), learnt["precision"], list(_parts(learnt["parts"])), builds)
+        decoders = [_decoder(x, f"decoders/{n}", members) for n, x in enumerate(learnt.get("decoders", ()))]
+        parts = list(_parts(learnt["parts"]))
+        return Saved(list(map(str, learnt["models"])), learnt["precision"], parts, builds, decoders)
+
+
+def _decoder(entry: dict[str, Any], stem: str, members: dict[str, memoryview]) -> SavedDecoder:
+    count = sum(name.startswith(f"{stem}c") for name in members)
+    arrays = [np.frombuffer(members[f"{stem}c{number}.bin"], np.uint8) for number in range(count)]
+    graph = decode(Encoded(bytes(members[f"{stem}.json"]), arrays, []))
+    graph.verify()
+    unbound = Unbound(graph, tuple(map(str, entry["parameters"])))
+    return SavedDecoder(str(entry["path"]), str(entry["form"]), dict(entry["facts"]), unbound)
 
 
 def _parts(entries: Iterable[dict[str, Any]]) -> Iterator[Part]:

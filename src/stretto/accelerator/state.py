@@ -12,8 +12,8 @@ from torch.nn import Module
 
 from stretto.accelerator import saving, writes
 from stretto.accelerator.builds import Shared
-from stretto.accelerator.entry import Entry
-from stretto.accelerator.modules import entry_points
+from stretto.accelerator.entry import Entry, GenerateEntry
+from stretto.accelerator.modules import entry_points, generates
 from stretto.accelerator.options import Choices
 from stretto.accelerator.parts import Build, Part
 from stretto.archive.format import File
@@ -37,7 +37,7 @@ class Acceleration:
         if saved:
             self._parts = {(part.path, part.method): part for part in saved.parts}
             self._models += saved.models
-            self.shared.saved = saved.builds
+            self.shared.saved, self.shared.decoders = saved.builds, saved.decoders
         for path, root in roots.items():
             for module in root.modules():  # A second `accelerate` takes the place of the first.
                 for entry in entries_of(module):
@@ -47,11 +47,12 @@ class Acceleration:
     def _cover(self, path: str, top: Module, is_root: bool = False) -> None:
         with self._lock:
             for name, module, method in entry_points(path, top, is_root):
-                if is_root or not entries_of(module):
+                kind = GenerateEntry if method == "generate" and generates(module) else Entry
+                if is_root or not any(entry.part.method == method for entry in entries_of(module)):
                     if isinstance(original := getattr(module, method), Entry) or not callable(original):
                         continue
                     part = self._parts.setdefault((name, method), Part(name, method, type(module).__name__))
-                    vars(module)[method] = Entry(self, part, module, original, method not in vars(module))
+                    vars(module)[method] = kind(self, part, module, original, method not in vars(module))
 
     @property
     def parts(self) -> list[Part]:
@@ -85,14 +86,14 @@ class Acceleration:
             builds.append(saving.SavedBuild(key, build.form, build.facts, build.timed, content.getbuffer()))
         models = sorted({*self._models, *map(saving.architecture, self._roots.values())})
         parts = [part.copy() for part in self.parts if part.seen or part.refusals]
-        saving.write(path, saving.Saved(models, self.shared.choices.precision, parts, builds))
+        saving.write(path, saving.Saved(models, self.shared.choices.precision, parts, builds, self.shared.decoders))
 
     def restore(self) -> None:
         """Give the object and its deep copies their own methods back, and free the engines."""
         with self._lock:
             for entry in list(self.entries):
                 entry.remove()
-            self.shared.saved = []
+            self.shared.saved, self.shared.decoders = [], []
         writes.stop_if_idle()
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
@@ -100,6 +101,8 @@ class Acceleration:
         builds, rows = self._builds(), list[list[object]]()
         for part in self.parts:
             ranges = list(dict.fromkeys(_ranges(build) for build, owner in builds.items() if owner is part))
+            generating = (x for x in list(self.entries) if isinstance(x, GenerateEntry) and x.part is part)
+            ranges += dict.fromkeys(text for entry in generating for text in entry.decoders.described())
             if not ranges and any(saved.part == (part.path, part.method) for saved in self.shared.saved):
                 ranges = ["saved, and not called yet"]
             if ranges or part.reason:

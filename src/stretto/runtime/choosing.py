@@ -24,9 +24,10 @@ from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.trial import is_wrong
 from stretto.system import cores
 from stretto.targets.kernels import is_available
-from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket, Tile
+from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket
 from stretto.targets.kernels.blocks.claims import Part, split
 from stretto.targets.kernels.blocks.indices import Unclaimed
+from stretto.targets.kernels.blocks.operations import Tile
 from stretto.targets.kernels.blocks.values import Stack
 from stretto.targets.kernels.kernel import Kernel, Launch
 from stretto.targets.tensorrt import library

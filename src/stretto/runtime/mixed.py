@@ -10,7 +10,8 @@ import torch
 
 from stretto.runtime.plans import DeviceWeights, Plan, Runnable
 from stretto.targets.kernels import launching
-from stretto.targets.kernels.blocks.bucket import BlocksInBucket, Tile, aligned
+from stretto.targets.kernels.blocks.bucket import BlocksInBucket
+from stretto.targets.kernels.blocks.operations import Tile, aligned
 from stretto.targets.kernels.blocks.weights import Packed, laid_out
 from stretto.targets.kernels.blocks.writing import Table
 from stretto.targets.kernels.kernel import Action, Clear, Kernel, Launch, memories

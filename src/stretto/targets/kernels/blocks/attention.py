@@ -7,8 +7,23 @@ from stretto.targets.kernels.blocks.masks import when_open, window_of
 from stretto.targets.kernels.blocks.schedule import Operation
 from stretto.targets.kernels.blocks.tiles import AttentionTile
 from stretto.targets.kernels.blocks.values import Attention, walk
-from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Table, Writer, next_power_of_two
+from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Table, Writer, dot, next_power_of_two
 from stretto.targets.kernels.kernel import Launch
+
+
+def add_to_softmax(writer: Writer, attention: Attention, is_masked: bool) -> None:
+    """Takes `scores` and their values `v` into `highest`, `total` and `mixed`."""
+    # A mask may hold numbers so large that multiplying them first would round their difference far from zero.
+    exponent = (
+        f"(scores - shift[:, None]) * {LOG2_E}" if is_masked else f"scores * {LOG2_E} - shift[:, None] * {LOG2_E}"
+    )
+    writer.add(f"""
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        shift = tl.where(higher == -float('inf'), 0.0, higher)
+        weights, fade = tl.exp2({exponent}), tl.exp2((highest - shift) * {LOG2_E})
+        total, highest = total * fade + tl.sum(weights, 1), higher
+        mixed = {dot("weights.to(v.dtype)", "v", "mixed * fade[:, None]", attention.dtype)}
+    """)
 
 
 def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys: str, masks_keys: bool) -> None:
@@ -41,17 +56,7 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
     if masks_keys:
         seen = "present & (others[None, :] <= own)" if attention.causal else "present"
         writer.add(f"scores = tl.where({seen}, scores, -float('inf'))")
-    # A mask may hold numbers so large that multiplying them first would round their difference far from zero.
-    exponent = (
-        f"(scores - shift[:, None]) * {LOG2_E}" if is_masked else f"scores * {LOG2_E} - shift[:, None] * {LOG2_E}"
-    )
-    writer.add(f"""
-        higher = tl.maximum(highest, tl.max(scores, 1))
-        shift = tl.where(higher == -float('inf'), 0.0, higher)
-        weights, fade = tl.exp2({exponent}), tl.exp2((highest - shift) * {LOG2_E})
-        total, highest = total * fade + tl.sum(weights, 1), higher
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None])
-    """)
+    add_to_softmax(writer, attention, is_masked)
     writer.depth -= 1
 
 

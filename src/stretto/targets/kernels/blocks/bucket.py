@@ -1,22 +1,20 @@
 """A stack at the sizes of one bucket: its scratch memory, the tiles that it may use, and its launches with those."""
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TypeAlias
 
 from stretto.graph import sizes
 from stretto.graph.sizes import Expr, Size
 from stretto.targets.kernels.blocks import attention, packing, products
 from stretto.targets.kernels.blocks.indices import claim_if
 from stretto.targets.kernels.blocks.masks import key_masks, may_trim_keys, window_of
+from stretto.targets.kernels.blocks.operations import Operations, Tile, aligned
 from stretto.targets.kernels.blocks.rows import write_rows
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation, schedule
 from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile, attention_tiles, product_tiles
-from stretto.targets.kernels.blocks.values import Attention, Count, Product, Stack, walk
+from stretto.targets.kernels.blocks.values import Count, Product, Stack
 from stretto.targets.kernels.blocks.writing import Setting, Table, Writer
 from stretto.targets.kernels.kernel import ITEM_BYTES, Action, Clear, Launch
-from stretto.targets.tensorrt.execution import ALIGNMENT
 from stretto.targets.tensorrt.layers.graph import Tensor
 from stretto.targets.tensorrt.padding.capacity import capacity, narrowed, settled
 from stretto.targets.tensorrt.step import Ranges
@@ -24,41 +22,14 @@ from stretto.targets.tensorrt.step import Ranges
 MAX_ELEMENTS = 2**31 - 1
 """Kernels count elements in 32 bits."""
 
-Tile: TypeAlias = ProductTile | AttentionTile
 
-
-def aligned(size: int) -> int:
-    return (size // ALIGNMENT + 1) * ALIGNMENT
-
-
-class Blocks:
+class Blocks(Operations):
     """What all buckets of a stack share."""
 
     def __init__(self, stack: Stack, skips_padding: bool) -> None:
-        self.stack, self.operations, self.needs = stack, schedule(stack), packing.needs(stack, skips_padding)
+        super().__init__(schedule(stack))
+        self.stack, self.needs = stack, packing.needs(stack, skips_padding)
         self.masks, self.windows = key_masks(stack), list(filter(None, dict.fromkeys(map(window_of, stack.attentions))))
-        self.readers: defaultdict[Buffer, list[Operation]] = defaultdict(list)
-        for operation in self.operations:
-            for buffer in operation.reads.values():
-                self.readers[buffer].append(operation)
-        alike = defaultdict(list)
-        for operation in self.operations:
-            if operation.core:
-                alike[self._form(operation)].append(operation)
-        self.kinds = list(alike.values())
-        """The products and attentions, by what decides their speed. All of one kind get the same tile."""
-
-    def may_split(self, operation: Operation) -> bool:
-        return operation.is_bare and not any(reader.core for reader in self.readers[operation.buffers[0]])
-
-    def _form(self, operation: Operation) -> Hashable:
-        if isinstance(core := operation.core, Attention):
-            return core.width, core.size, core.causal, tuple(value.function for value in walk([core.scores]))
-        assert core
-        operand, stored = core.operand, tuple(buffer.dtype for buffer in operation.buffers)
-        shape = operation.width, operand.width, operand.value.dtype, len(operation.own)
-        widened = core.weights.widened
-        return *shape, widened and (widened.bits, widened.group), stored, operation.is_bare, self.may_split(operation)
 
 
 class BlocksInBucket:
@@ -95,7 +66,6 @@ class BlocksInBucket:
         return [matrix for matrix in self.blocks.stack.matrices if isinstance(matrix, Count)]
 
     def _place_buffers(self) -> tuple[dict[Hashable, int], int]:
-        """A buffer takes over the memory of one of its size that has been read for the last time."""
         rows, counts = self.setting.room, self._counts()
         offsets: dict[Hashable, int] = {count: 16 * number for number, count in enumerate(counts)}
         end = aligned(16 * len(counts))
@@ -103,21 +73,8 @@ class BlocksInBucket:
         numbers = {Table.COUNT: 1, Table.SPANS: 3 * sequences, Table.KEYS: 2 * sequences, Table.PLACES: 2 * rows}
         for table, count in [*numbers.items(), *((window, 2 * rows) for window in self.blocks.windows)]:
             offsets[table], end = end, end + aligned(4 * count)
-        parts = {
-            operation: max(getattr(tile, "parts", 1) for tile in tiles)
-            for kind, tiles in zip(self.blocks.kinds, self.choices, strict=True)
-            for operation in kind
-        }
-        free: defaultdict[int, list[int]] = defaultdict(list)
-        held: dict[Buffer, int] = {}
-        for operation in self.blocks.operations:
-            for buffer in operation.buffers:
-                each = 4 * parts[operation] if parts.get(operation, 1) > 1 else ITEM_BYTES[buffer.dtype]
-                held[buffer] = size = aligned(rows * buffer.width * each)
-                offsets[buffer], end = (free[size].pop(), end) if free[size] else (end, end + size)
-            for buffer in [x for x in held if self.blocks.readers.get(x, [operation])[-1] is operation]:
-                free[held.pop(buffer)].append(offsets[buffer])
-        return offsets, end
+        buffers, end = self.blocks.place_buffers(self.choices, rows, end)
+        return offsets | buffers, end
 
     def _action(self, operation: Operation, tile: Tile | None, parts: Mapping[Buffer, int]) -> Action:
         writer = Writer(self.setting, operation, parts)
@@ -125,18 +82,13 @@ class BlocksInBucket:
             return attention.write_attention(writer, operation, tile)
         if tile == LIBRARY:
             return products.on_library(operation, self.setting)
-        return products.write_product(writer, operation, tile) if tile else write_rows(writer, operation)
+        if isinstance(tile, ProductTile):
+            return products.write_product(writer, operation, tile)
+        return write_rows(writer, operation)
 
     def actions(self, chosen: Sequence[Tile]) -> list[Action]:
         """With one tile for each kind."""
-        tiles = {operation: tile for kind, tile in zip(self.blocks.kinds, chosen, strict=True) for operation in kind}
-        split = {x.buffers[0]: t.parts for x, t in tiles.items() if isinstance(t, ProductTile) and t.parts > 1}
-        actions = []
-        for operation in self.blocks.operations:
-            parts = {buffer: split[buffer] for buffer in operation.reads.values() if buffer in split}
-            if (key := (operation, tiles.get(operation), *parts.items())) not in self._written:
-                self._written[key] = self._action(operation, tiles.get(operation), parts)
-            actions.append(self._written[key])
+        actions = self.blocks.written(chosen, self._action, self._written)
         assert isinstance(actions[0], Launch)
         # Every later kernel may then read the table of rows before it waits.
         return [*self._preparation(), actions[0]._replace(overlaps=False), *actions[1:]]

@@ -37,7 +37,7 @@ def _first_products(attention: Layer, makers: Mapping[Tensor, Layer], linears: M
     return [found.layer for found in linears.values() if found.weights in groups]
 
 
-def _downstream(graph: Graph, tensors: Iterable[Tensor]) -> set[Tensor]:
+def downstream(graph: Graph, tensors: Iterable[Tensor]) -> set[Tensor]:
     found = set(tensors)
     for layer in graph.layers:
         if not found.isdisjoint(layer.inputs):
@@ -56,7 +56,7 @@ def _token_axes(shape: Shape, sequences: Size, length: Size) -> Iterator[Index]:
     return (tuple(guess.get(axis, Position()) for axis in range(len(shape))) for guess in guesses)
 
 
-def _read_all(reader: Reader, tensors: Iterable[Tensor], sequences: Size, length: Size) -> None:
+def read_all(reader: Reader, tensors: Iterable[Tensor], sequences: Size, length: Size) -> None:
     """In order, so that each finds what it is made of already read."""
     for tensor in tensors:
         for index in _token_axes(tensor.shape, sequences, length):
@@ -67,7 +67,7 @@ def _read_all(reader: Reader, tensors: Iterable[Tensor], sequences: Size, length
                 break
 
 
-def _made_of(outputs: Sequence[Output]) -> tuple[set[Matrix], list[Value]]:
+def made_of(outputs: Sequence[Output]) -> tuple[set[Matrix], list[Value]]:
     matrices: set[Matrix] = set()
     values = [output.value for output in outputs]
     seen = set(values)
@@ -128,9 +128,9 @@ def _cut(graph: Graph, alike: Sequence[Layer], makers: Mapping[Tensor, Layer]) -
     claim_if(first := _first_products(alike[0], makers, linears))
     claim_if((sequences := exact_quotient(math.prod(first[0].inputs[0].shape[:-1]), length)) is not None)
     assert sequences is not None
-    inside = _downstream(graph, (layer.outputs[0] for layer in first))
+    inside = downstream(graph, (layer.outputs[0] for layer in first))
     reader = Reader(makers, linears, inside, length)
-    _read_all(reader, (tensor for tensor in makers if tensor in inside), sequences, length)
+    read_all(reader, (tensor for tensor in makers if tensor in inside), sequences, length)
 
     def is_written(tensor: Tensor) -> bool:
         """A cast to float32 is left to the layer that reads it, as it would double the bytes."""
@@ -150,14 +150,14 @@ def _cut(graph: Graph, alike: Sequence[Layer], makers: Mapping[Tensor, Layer]) -
         readers = [] if tensor in graph.outputs else [layer for layer in after if tensor in layer.inputs]
         outputs.append(Output(tensor, index, reader.value(tensor, index), width, _places(tensor, index, readers)))
 
-    matrices, values = _made_of(outputs)
+    matrices, values = made_of(outputs)
     read = dict.fromkeys(x.detail[0] for x in values if x.function == "outside" and isinstance(x.detail[0], Tensor))
     stack = Stack(sequences, length, tuple(m for m in reader.matrices if m in matrices), tuple(read), tuple(outputs))
     weights = sum(m.width * m.operand.width for m in stack.matrices if isinstance(m, Product))
     claim_if(len(stack.attentions) >= MIN_BLOCKS and weights >= MIN_WEIGHTS)
     schedule(stack)
 
-    live = _downstream(graph, graph.inputs) - inside
+    live = downstream(graph, graph.inputs) - inside
     before = [x for x in makers if x in read or (x in wanted and x in live)]
     ready = [*graph.inputs, *before, *(output.tensor for output in outputs)]
     return _part(graph, graph.inputs, before), stack, _part(graph, ready, [x for x in graph.outputs if x not in ready])

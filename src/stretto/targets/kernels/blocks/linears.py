@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ from stretto.targets.kernels.blocks.indices import Unclaimed
 from stretto.targets.kernels.blocks.values import Linear, Weights, Widened
 from stretto.targets.kernels.blocks.widened import as_widened, fixed_layers
 from stretto.targets.tensorrt import layers
-from stretto.targets.tensorrt.layers.dtypes import HALVES
+from stretto.targets.tensorrt.layers.dtypes import HALVES, DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
 ALIGNED = 16
-"""Both sizes of a weight must be multiples of this, so that each of its rows can be read 16 bytes at a time."""
+"""With sizes that are multiples of this, the rows of a weight and of a result can be moved 16 bytes at a time."""
 
 
 class Found(NamedTuple):
@@ -22,8 +23,8 @@ class Found(NamedTuple):
     first_column: int
 
 
-def find_linears(graph: Graph) -> dict[Tensor, Found]:
-    """By the tensor that holds the result, bias included."""
+def find_linears(graph: Graph, floats: Collection[DType] = HALVES, widths: int = ALIGNED) -> dict[Tensor, Found]:
+    """By the tensor that holds the result, bias included. The width of that must be a multiple of `widths`."""
     constants = {x.outputs[0]: x.op for x in graph.layers if isinstance(x.op, layers.Constant)}
     readers, unchanging = defaultdict(list), fixed_layers(graph)
     for layer in graph.layers:
@@ -52,7 +53,7 @@ def find_linears(graph: Graph) -> dict[Tensor, Found]:
             continue
         x, result = layer.inputs[0], layer.outputs[0]
         stacked = len(weight.shape) == 3 and x.shape[0] == 1
-        if x.dtype not in HALVES or any(size % ALIGNED or not size for size in weight.shape[-2:]):
+        if x.dtype not in floats or 0 in weight.shape or x.shape[-1] % ALIGNED != 0 or result.shape[-1] % widths != 0:
             continue
         if not stacked and math.prod(weight.shape[:-2]) != 1:
             continue

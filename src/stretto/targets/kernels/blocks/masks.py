@@ -18,7 +18,7 @@ def when_open(mask: Value) -> str:
     return "0.0" if is_float(mask) else "True"
 
 
-def _folded(value: Value, args: list[Any], closed: float) -> Any:
+def folded(value: Value, args: list[Any], closed: float) -> Any:
     """The value, with minus infinity for all that is at most `closed`. None if it is not known."""
     match value.function:
         case "number":
@@ -41,7 +41,7 @@ def _folded(value: Value, args: list[Any], closed: float) -> Any:
 def _closes(scores: Value, mask: Value, holding: float, closed: float) -> bool:
     found: dict[Value, Any] = {}
     for value in walk([scores]):
-        found[value] = holding if value is mask else _folded(value, [found[x] for x in value.args], closed)
+        found[value] = holding if value is mask else folded(value, [found[x] for x in value.args], closed)
     return bool(found[scores] == -math.inf)
 
 

@@ -1,12 +1,13 @@
 """The kernel for a product with a weight, and whatever is done to its result. Sums are float32, or int32."""
 
 import math
+from dataclasses import replace
 
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
 from stretto.targets.kernels.blocks.tiles import ProductTile
-from stretto.targets.kernels.blocks.values import Product
+from stretto.targets.kernels.blocks.values import Product, Weights
 from stretto.targets.kernels.blocks.weights import Packed
-from stretto.targets.kernels.blocks.writing import TYPES, Scope, Setting, Writer
+from stretto.targets.kernels.blocks.writing import TYPES, Scope, Setting, Writer, dot
 from stretto.targets.kernels.kernel import ITEM_BYTES, Launch, LibraryProduct, Tiled
 
 BAND = 8
@@ -22,6 +23,19 @@ def _operands(operation: Operation, rows: int) -> tuple[Product, Tiled, Tiled]:
     if widened := product.weights.widened:
         matrix = matrix._replace(dtype="int8", columns=buffer.width * widened.bits // 8)
     return product, Tiled(buffer, buffer.dtype, rows, buffer.width), matrix
+
+
+def rows_of(writer: Writer, weights: Weights, dtype: str, lines: str, depth: str) -> str:
+    """The address of the weights for each of the result's columns in `lines`."""
+    if writer.setting.joins_weights or weights.widened:
+        return f"{writer.pointer(Packed(weights, 'matrix'), dtype)} + {lines} * {depth}"
+    address, start = "", 0
+    for linear in weights.linears:
+        matrix = writer.pointer(Packed(replace(weights, linears=(linear,)), "matrix"), dtype)
+        first = writer.integer(start, hints=True) if start else "0"
+        own = f"{matrix} + ({lines} - {first}) * {depth}"
+        address, start = f"tl.where({lines} < {first}, {address}, {own})" if start else own, start + linear.width
+    return address
 
 
 def on_library(operation: Operation, setting: Setting) -> LibraryProduct:
@@ -57,16 +71,15 @@ class _ProductWriter:
             lines = tl.minimum(left + tl.arange(0, {self.columns}), {self.width} - 1)[:, None]
         """)
 
+    def rows_at(self, offset: str) -> str:
+        return rows_of(self.writer, self.product.weights, self.matrix.dtype, f"(lines + {offset})", self.depth)
+
     def prefetch(self) -> None:
         """The start of the tile's weights, into the GPU's cache, while the kernel before is still running."""
         line, share = 128 // ITEM_BYTES[self.matrix.dtype], f"{self.steps} * {self.terms}"
-        matrix = self.writer.pointer(self.matrix.memory, self.matrix.dtype)
-        self.writer.add(f"""
-            ahead = tl.minimum(tl.arange(0, 16) * {line}, {share} - 1)[None, :] + part * {share}
-            ahead = {matrix} + lines * {self.depth} + tl.minimum(ahead, {self.depth} - 1)
-        """)
+        self.writer.add(f"ahead = tl.minimum(tl.arange(0, 16) * {line}, {share} - 1)[None, :] + part * {share}")
         for offset in self.offsets:
-            self.writer.add(_PREFETCH.format(f"ahead + {offset} * {self.depth}"))
+            self.writer.add(_PREFETCH.format(f"{self.rows_at(offset)} + tl.minimum(ahead, {self.depth} - 1)"))
 
     def load_vectors(self) -> None:
         writer, weights = self.writer, self.product.weights
@@ -88,17 +101,18 @@ class _ProductWriter:
         writer.add(f"for step in range(part * {self.steps}, (part + 1) * {self.steps}):")
         writer.depth += 1
         if self.tile.mode == "pointers":
-            a, b = (writer.pointer(x.memory, x.dtype) for x in (self.operand, self.matrix))
+            a = writer.pointer(self.operand.memory, self.operand.dtype)
             ragged = f", term < {depth}, 0.0" * (self.operand.columns % terms != 0)
             writer.add(f"term = step * {terms} + tl.arange(0, {terms})[None, :]")
             writer.add(f"x = tl.load({a} + row * {depth} + term{ragged})")
-            loads = [f"tl.load({b} + (lines + {offset}) * {depth} + term{ragged})" for offset in self.offsets]
+            loads = [f"tl.load({self.rows_at(offset)} + term{ragged})" for offset in self.offsets]
         else:
             a, b = writer.tiled(self.operand, rows, terms), writer.tiled(self.matrix, self.columns, terms)
             writer.add(f"x = {a}.load([top, step * {terms}])")
             loads = [f"{b}.load([left + {offset}, step * {terms}])" for offset in self.offsets]
         for number, load in enumerate(loads):
-            writer.add(f"total{number} = tl.dot(x, tl.trans({load}), total{number}, out_dtype={kind})")
+            total = f"total{number}, out_dtype={kind}"
+            writer.add(f"total{number} = {dot('x', f'tl.trans({load})', total, self.operand.dtype)}")
         writer.depth -= 1
 
     def finish(self) -> None:

@@ -18,7 +18,7 @@ from stretto.targets.kernels.blocks.indices import (
     whole,
 )
 from stretto.targets.kernels.blocks.linears import Found
-from stretto.targets.kernels.blocks.values import Attention, Count, Matrix, Product, Stored, Value, walk
+from stretto.targets.kernels.blocks.values import Attention, Count, Matrix, Output, Product, Stored, Value, walk
 from stretto.targets.kernels.blocks.weights import as_tensor
 from stretto.targets.kernels.blocks.writing import FORMULAS
 from stretto.targets.tensorrt import layers
@@ -27,13 +27,12 @@ from stretto.targets.tensorrt.layers.graph import Layer, Tensor
 
 MAX_SUMMED, MAX_HEAD_SIZE, MAX_PIECES = 1 << 14, 256, 8
 _ALONG_ROWS = (*ELEMENTWISE, *VIEWS, layers.Normalize, layers.Reduce)
-_NOT_ELEMENTWISE = ("read", "row_sum", "lookup", "count", "later", "scores")
 Kind = TypeVar("Kind", Stored, Count, Product, Attention)
 
 
-def softmax_before(layer: Layer, makers: Mapping[Tensor, Layer]) -> Layer | None:
+def softmax_before(layer: Layer, makers: Mapping[Tensor, Layer], floats: Collection[DType] = HALVES) -> Layer | None:
     """If the layer is the product that ends an attention, the softmax that gives its weights."""
-    if layer.op != layers.MatMul() or layer.inputs[0].dtype not in HALVES:
+    if layer.op != layers.MatMul() or layer.inputs[0].dtype not in floats:
         return None
     maker = makers.get(layer.inputs[0])
     while maker and isinstance(maker.op, layers.Cast | layers.Reshape):
@@ -65,16 +64,20 @@ def _embedded(makers: Mapping[Tensor, Layer], inside: Collection[Tensor]) -> set
 
 
 class Reader:
+    floats: Collection[DType] = HALVES
+    """What the operands of attention may be."""
+    not_in_scores: Collection[str] = ("read", "row_sum", "lookup", "count", "later")
+
     def __init__(
         self, makers: Mapping[Tensor, Layer], linears: Mapping[Tensor, Found], inside: Collection[Tensor], length: Size
     ) -> None:
         """Tensors that are not `inside` are computed before the stack. Each sequence has `length` tokens."""
         self._makers, self._linears, self._inside, self._length = makers, linears, inside, length
-        self._place, self._key = whole("s", length), whole("t", length)
+        self._place = whole("s", length)
         self._embedded = _embedded(makers, inside)
         self._values: dict[tuple[Tensor, Index], Value | None] = {}
         self._made: dict[object, Any] = {}
-        self.matrices: list[Matrix] = []
+        self.matrices: list[Matrix | Output] = []
         self.whole: dict[Tensor, indices.Layout] = {}
         """The tensors that have been read in full, with a row for each token."""
 
@@ -92,6 +95,11 @@ class Reader:
 
     def _number(self, number: float) -> Value:
         return self._value("number", detail=float(number))
+
+    def _key(self, count: Size) -> Position:
+        """For an attention with so many keys."""
+        claim_if(count == self._length)
+        return whole("t", count)
 
     def value(self, tensor: Tensor, index: Index) -> Value:
         """Raises `Unclaimed` if no kernel can compute it."""
@@ -145,24 +153,28 @@ class Reader:
             case layers.Normalize() as op:
                 return self._normalized(layer, op, index)
             case layers.Gather() if tensor in self._embedded:
-                claim_if(index[-1].terms and index[-1].variables == {"c"})
-                claim_if(all("c" not in at.variables for at in index[:-1]))
-                detail = self._makers[layer.inputs[0]].op, index[-1]
-                return self._value("lookup", self.value(layer.inputs[1], index[:-1]), detail=detail, dtype=tensor.dtype)
+                return self._looked_up(layer, index)
             case layers.HideLater():
-                claim_if(index[-2:] == (self._place, self._key))
+                claim_if(index[-2:] == (self._place, self._key(tensor.shape[-1])))
                 return self._value("later", *self._operands(layer, index))
             case layers.MatMul() | layers.WideMatMul():
-                softmax = softmax_before(layer, self._makers)
+                softmax = softmax_before(layer, self._makers, self.floats)
                 return self._attention(layer, softmax, index) if softmax else self._scores(layer, index)
-        claim_if(isinstance(layer.op, ELEMENTWISE) and tensor.dtype not in INTEGERS)
+        claim_if(isinstance(layer.op, ELEMENTWISE))
         value = self._elementwise(layer, self._operands(layer, index))
         if tensor.dtype in HALVES and value.function == "sum" and any("t" in at.variables for at in index):
             return self._value("cast", value, dtype=tensor.dtype)  # In a half type, a mask swallows the score.
         return value
 
+    def _looked_up(self, layer: Layer, index: Index) -> Value:
+        claim_if(index[-1].terms and index[-1].variables == {"c"})
+        claim_if(all("c" not in at.variables for at in index[:-1]))
+        detail, row = (self._makers[layer.inputs[0]].op, index[-1]), self.value(layer.inputs[1], index[:-1])
+        return self._value("lookup", row, detail=detail, dtype=layer.outputs[0].dtype)
+
     def _elementwise(self, layer: Layer, args: list[Value]) -> Value:
         op, source, dtype = layer.op, layer.inputs[0].dtype, layer.outputs[0].dtype
+        claim_if(dtype not in INTEGERS)
         if isinstance(op, layers.Cast):
             return args[0] if source in FLOATS and dtype == DType.FLOAT32 else self._value("cast", *args, dtype=dtype)
         claim_if(source not in INTEGERS)
@@ -250,7 +262,7 @@ class Reader:
             if layer.op != layers.Cast(DType.FLOAT32) and not isinstance(layer.op, VIEWS):
                 break
             tensor, index = layer.inputs[0], indices.viewed(layer, index) if isinstance(layer.op, VIEWS) else index
-        claim_if(tensor.dtype in HALVES)
+        claim_if(tensor.dtype in self.floats)
         return tensor, index
 
     def _in_memory(self, tensor: Tensor, index: Index) -> Value:
@@ -262,36 +274,40 @@ class Reader:
         stored = self._stored(self.value(tensor, layout.elements), layout.width, tensor.dtype)
         return self._value("read", detail=(stored, layout.column), dtype=tensor.dtype)
 
+    def _for_keys(self, tensor: Tensor, index: Index) -> Value:
+        """Where attention finds its keys or its values."""
+        return self._in_memory(tensor, index)
+
     def _heads(self, x: Tensor, shape: tuple[Size, ...], index: Index, transposed: bool = False) -> Index:
         """The index into attention's queries, keys or values, for the result's element at `index`."""
         length, size = x.shape[-2:][:: -1 if transposed else 1]
-        claim_if(length == self._length)
-        last = (self._place, whole("c", fixed(size)))[:: -1 if transposed else 1]
+        last = (whole("s", length), whole("c", fixed(size)))[:: -1 if transposed else 1]
         return (*indices.broadcast(index[:-2], shape[:-2], x.shape[:-2]), *last)
 
     def _scores(self, layer: Layer, index: Index) -> Value:
         (q, k), shape = layer.inputs, layer.outputs[0].shape
-        claim_if(index[-2:] == (self._place, self._key) and self._key.terms)
+        claim_if(index[-2:] == (self._place, self._key(shape[-1])) and index[-1].terms and shape[-2] == self._length)
         queries = self.value(*(source := self._source(q, self._heads(q, shape, index))))
         if any(value.function == "row_sum" for value in walk([queries])):
             queries = self._in_memory(*source)
-        keys = self._in_memory(k, self._heads(k, shape, index, transposed=layer.op == layers.MatMul()))
+        keys = self._for_keys(k, self._heads(k, shape, index, transposed=layer.op == layers.MatMul()))
         return self._value("scores", detail=(queries, keys, q.shape[-1]))
 
     def _attention(self, layer: Layer, softmax: Layer, index: Index) -> Value:
         (weights, v), result = layer.inputs, layer.outputs[0]
         size, layout = fixed(result.shape[-1]), indices.as_matrix(index, result.shape)
         claim_if(layout.elements[-2:] == (self._place, whole("c", size)) and size % 8 == 0 and size <= MAX_HEAD_SIZE)
-        claim_if(weights.shape == (*result.shape[:-2], self._length, self._length) and known(self._length >= 1))
-        at = indices.reshaped((*layout.elements[:-1], self._key), weights.shape, softmax.inputs[0].shape)
-        claim_if(at[-1] == self._key and softmax.inputs[0].shape[-1] == self._length)
+        key = self._key(count := weights.shape[-1])
+        claim_if(weights.shape == (*result.shape[:-2], self._length, count) and known(count >= 1))
+        at = indices.reshaped((*layout.elements[:-1], key), weights.shape, softmax.inputs[0].shape)
+        claim_if(at[-1] == key and softmax.inputs[0].shape[-1] == count)
         scores = self.value(softmax.inputs[0], at)
         causal = scores.function == "later"
         scores = scores.args[0] if causal else scores
         terms = walk([scores], lambda value: value.function in ("read", "row_sum"))
-        special = [value for value in terms if value.function in _NOT_ELEMENTWISE]
+        special = [value for value in terms if value.function in (*self.not_in_scores, "scores")]
         claim_if([value.function for value in special] == ["scores"] and special[0].detail[2] == size)
-        values = self._in_memory(v, self._heads(v, result.shape, layout.elements))
+        values = self._for_keys(v, self._heads(v, result.shape, layout.elements))
         claim_if(special[0].detail[0].dtype == special[0].detail[1].dtype == result.dtype)
         fields = *special[0].detail[:2], values, scores, causal, size, layout.width, result.dtype
         return self._value("read", detail=(self._matrix(Attention, *fields), layout.column), dtype=result.dtype)

@@ -47,10 +47,13 @@ class Operation:
     """Its reads of the core."""
     summed: int = 0
     """How many neighbouring columns each of its sums takes, if it has any."""
+    prologue: "Operation | None" = None
+    """The work along a row that makes a product's operand, if each program of the product repeats it."""
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [target for _, target in self.results if isinstance(target, Buffer)]
+        own = [target for _, target in self.results if isinstance(target, Buffer)]
+        return own + self.prologue.buffers if self.prologue else own
 
     @property
     def is_bare(self) -> bool:

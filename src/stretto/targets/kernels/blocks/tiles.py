@@ -42,6 +42,13 @@ class AttentionTile(NamedTuple):
     registers: int = 0
 
 
+class VectorTile(NamedTuple):
+    """For the product of a single row."""
+
+    columns: int
+    warps: int
+
+
 LIBRARY = ProductTile(0, 0, 0, 0, 0, mode="cuBLASLt")
 _SHALLOW_AND_DEEP = {
     (64, 32): ((256, 4, 4), (256, 4, 7)),

@@ -25,6 +25,12 @@ class Value:
     row_sum    how many neighbouring columns are summed
     count      the `Count`
     scores     the value of the queries, and the read of the keys
+
+    A decoder has three more:
+
+    integer    its value
+    index      the position that it counts
+    cached     a tensor of keys or values, and the position of the column in a key's row
     """
 
     function: str
@@ -57,6 +63,7 @@ def variables(value: Value) -> set[str]:
     """What a given value varies with."""
     positions = [at for x in walk([value]) if x.function == "outside" for at in x.detail[1]]
     positions += [x.detail[x.function == "lookup"] for x in walk([value]) if x.function in ("is", "lookup")]
+    positions += [x.detail for x in walk([value]) if x.function == "index"]
     return {variable for at in positions for variable in at.variables}
 
 
@@ -193,8 +200,8 @@ class Output:
 class Stack:
     sequences: Size
     length: Size
-    matrices: tuple[Matrix, ...]
-    """Each comes after those that it reads."""
+    matrices: tuple[Matrix | Output, ...]
+    """Each comes after those that it reads. A decoder writes to its cache among them."""
     inputs: tuple[Tensor, ...]
     outputs: tuple[Output, ...]
 

@@ -1,5 +1,6 @@
 """Lays a stack's weights out as its kernels read them."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from stretto import weights
 from stretto.targets.kernels.blocks.steps import packed_steps
 from stretto.targets.kernels.blocks.values import Linear, Weights
 from stretto.targets.tensorrt.layers import LARGEST, Constant
+from stretto.targets.tensorrt.reference.evaluator import defines
 
 DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
@@ -27,7 +29,24 @@ class Packed(NamedTuple):
         return self.part, self.weights.eight_bits, self.weights.input_scale, *linears
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Resident(Constant):
+    """A weight that is read where the model holds it. Its `data` is empty."""
+
+    tensor: torch.Tensor
+
+    def identity(self) -> tuple[int]:
+        return (id(self),)
+
+
+@defines(Resident)
+def _resident(op: Resident, point: object) -> torch.Tensor:
+    return op.tensor
+
+
 def as_tensor(constant: Constant, device: torch.device | str = "cpu") -> torch.Tensor:
+    if isinstance(constant, Resident):
+        return constant.tensor.to(device)
     return torch.from_numpy(constant.data).to(device).view(getattr(torch, constant.dtype)).view(constant.shape)
 
 
@@ -50,7 +69,7 @@ def _matrix(linear: Linear, group: Weights, device: torch.device) -> torch.Tenso
 
 def laid_out(item: Packed | Constant, device: torch.device) -> torch.Tensor:
     if isinstance(item, Constant):
-        return as_tensor(item, device)
+        return as_tensor(item, device).contiguous()
     group, linears = item.weights, item.weights.linears
     if item.part == "matrix" and group.widened:
         return packed_steps(linears, device)

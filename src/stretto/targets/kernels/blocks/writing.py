@@ -51,6 +51,7 @@ FORMULAS = {
     "recip": "1.0 / {0}",
     "sqrt": "tl.sqrt({0})",
     "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
     "erf": "tl.erf({0})",
     "isnan": "{0} != {0}",
     "isinf": "tl.abs({0}) == float('inf')",
@@ -92,6 +93,8 @@ class Setting:
     masks: tuple[Value, ...]
     """The masks on keys, if every attention has one."""
     shape_of: Callable[[Tensor], tuple[int, ...]]
+    joins_weights: bool = True
+    """Whether the matrices of one product are copied into one, or else are each read where they lie."""
 
     @property
     def rows(self) -> int:
@@ -221,6 +224,10 @@ class Writer:
         match value.function:
             case "number":
                 return self._parameter("fp32", value.detail)
+            case "integer":
+                return self.integer(value.detail) + " != 0" * (value.dtype == "bool")
+            case "index":
+                return self.position(value.detail, scope, hints=False)
             case "outside":
                 return self._outside(value, scope)
             case "read":
@@ -232,22 +239,12 @@ class Writer:
             case "row_sum":
                 return f"tl.sum(tl.where(inside, {args[0]}, 0.0), 1)[:, None]"
             case "cast":
-                return self._cast(args[0], value.dtype)
+                return cast(args[0], value.dtype)
             case "tanh" if self._is_quick:
                 return _QUICK_TANH.format(*args)
             case "lookup":
                 return self._looked_up(value, args[0], scope)
         return FORMULAS[value.function].format(*args)
-
-    def _cast(self, x: str, dtype: str) -> str:
-        """Storing a value finishes its cast to 8 bits. The GPU saturates FP8 by itself."""
-        if dtype == "bool":
-            return f"{x} != 0"
-        if dtype == "int8":
-            return f"tl.clamp({x}, -128.0, 127.0) + {_ROUNDER}.0 - {_ROUNDER}.0"
-        if dtype == "fp8":
-            return x
-        return f"tl.cast(tl.cast({x}, {TYPES[dtype][1]}), tl.float32)"
 
     def value(self, value: Value, scope: Scope) -> str:
         if value not in scope.names:
@@ -256,10 +253,13 @@ class Writer:
             self.add(f"{scope.names[value]} = {formula}")
         return scope.names[value]
 
-    def store_results(self, scope: Scope, by_tiles: Callable[[Buffer, str], None] | None = None) -> None:
+    def store_results(
+        self, scope: Scope, by_tiles: Callable[[Buffer, str], None] | None = None, of: Operation | None = None
+    ) -> None:
         """Where `live` rows and columns `inside` meet."""
-        names = [self.value(value, scope) for value, _ in self._results]
-        for name, (_, target) in zip(names, self._results, strict=True):
+        results = of.results if of else self._results
+        names = [self.value(value, scope) for value, _ in results]
+        for name, (_, target) in zip(names, results, strict=True):
             if isinstance(target, Count):
                 self.add(f"""
                     found = tl.sum(tl.where(live & inside, {name}, 0.0))
@@ -280,6 +280,23 @@ class Writer:
             "\n".join([head, *self._lines, ""]), name, tuple(k for k, _ in self._parameters), warps, stages, registers
         )
         return Launch(kernel, programs, tuple(argument for _, argument in self._parameters))
+
+
+def cast(x: str, dtype: str) -> str:
+    """Storing a value finishes its cast to 8 bits. The GPU saturates FP8 by itself."""
+    if dtype == "bool":
+        return f"{x} != 0"
+    if dtype == "int8":
+        return f"tl.clamp({x}, -128.0, 127.0) + {_ROUNDER}.0 - {_ROUNDER}.0"
+    if dtype == "fp8":
+        return x
+    narrow = f"tl.cast({x}, {TYPES[dtype][1]})"
+    return narrow if dtype.startswith("int") else f"tl.cast({narrow}, tl.float32)"
+
+
+def dot(a: str, b: str, total: str, dtype: str) -> str:
+    """Float32 operands take three passes through the tensor cores, which keeps their digits."""
+    return f"tl.dot({a}, {b}, {total}" + ", input_precision='tf32x3'" * (dtype == "float32") + ")"
 
 
 def _guarded(address: str, scope: Scope, *conditions: str) -> str:
