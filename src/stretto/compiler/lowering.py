@@ -210,7 +210,7 @@ def _without_idle_reads(steps: list[Layer | Node], graph: AtenGraph, reads: list
         for step in steps
         if step not in reads
     ]
-    needed = data_dependent_symbols([hosted, graph.outputs, graph.checks])
+    needed = data_dependent_symbols([hosted, graph.outputs, graph.checks, list(graph.writes.values())])
     idle = [read for read in reads if needed.isdisjoint(data_dependent_symbols(read.results))]
     return [step for step in steps if step not in idle]
 

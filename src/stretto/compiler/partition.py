@@ -174,7 +174,7 @@ def partition(
         cut = _Partition(graph, lowered, cuts)
     in_pytorch = {stage: [cut.host_step(node, block) for node in nodes] for stage, nodes in cut.nodes.items()}
     outputs = tuple(map(cut.result, graph.outputs))
-    writes = {cut.slot(target): cut.result(value) for target, value in graph.writes.items()}
+    writes = {cut.slot(target): map_leaves(cut.result, value) for target, value in graph.writes.items()}
     steps: list[Step] = []
     # Backwards, since what an engine must give depends on what later ones read.
     for stage in range(max((0, *cut.stage.values(), *cut.exports)), -2, -1):

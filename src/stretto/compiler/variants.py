@@ -20,6 +20,7 @@ from stretto.graph.fused import Fused
 from stretto.graph.passes.data_dependent import index_by_tensor, postpone_selections
 from stretto.graph.passes.experts import find_experts
 from stretto.graph.passes.schedule import fuse, optimize
+from stretto.graph.passes.updates import write_in_parts
 from stretto.graph.rewrites import choosing
 from stretto.program.report import EngineReport, Fallback
 from stretto.program.steps import Variant
@@ -81,7 +82,7 @@ class Compilation:
         return self._compile(prepared, "" if alone else in_words(path.condition))
 
     def _prepare(self, graph: AtenGraph) -> AtenGraph:
-        graph = index_by_tensor(postpone_selections(self.options.forced(graph)))
+        graph = write_in_parts(index_by_tensor(postpone_selections(self.options.forced(graph))))
         graph = find_experts(graph) if self.options.allows_kernels else graph
         return optimize(graph, HALF_TYPES.get(self.options.precision or ""), partial(selects, self.options.in_fp32))
 

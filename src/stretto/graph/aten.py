@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,6 +16,9 @@ COND = torch.ops.higher_order.cond
 """Its arguments are a bool or a tensor of one, the graphs for true and for false, and a list of their inputs."""
 WHILE_LOOP = torch.ops.higher_order.while_loop
 """Its arguments are the graphs of the test and of a step, the inputs that steps replace, and their other inputs."""
+
+Update: TypeAlias = tuple[tuple[Any, ...], ...]
+"""Calls, each an op and its arguments after the first. They take views of a tensor, and the last writes to its view."""
 
 
 @dataclass(eq=False)
@@ -101,8 +104,8 @@ class AtenGraph:
     """Each a `Var`, a size or a plain value."""
     state: dict[Var, torch.Tensor] = field(default_factory=dict)
     """Buffers that calls update, with their first values."""
-    writes: dict[Var, Var] = field(default_factory=dict)
-    """For each input or buffer that the model updates in place, its value after the call."""
+    writes: dict[Var, Var | tuple[Update, ...]] = field(default_factory=dict)
+    """For each input or buffer that the model updates in place, its value after the call, or what makes it that."""
     checks: tuple[Condition, ...] = ()
     """What the trace assumed about sizes that the data decides."""
 
@@ -151,7 +154,7 @@ class AtenGraph:
             return renamed.get(leaf, leaf) if isinstance(leaf, Var) else leaf
 
         nodes = [new for node in self.nodes for new in rewrite(node.with_args(rename), renamed)]
-        writes = {target: rename(value) for target, value in self.writes.items()}
+        writes = {target: map_leaves(rename, value) for target, value in self.writes.items()}
         outputs = map_leaves(rename, self.outputs)
         return replace(self, nodes=tuple(nodes), outputs=outputs, writes=writes).pruned()
 
@@ -188,7 +191,7 @@ class AtenGraph:
             tuple(replace(n.with_args(change), results=map_leaves(change, n.results)) for n in self.nodes),
             map_leaves(change, self.outputs),
             {change(var): value for var, value in self.state.items()},
-            {change(target): change(value) for target, value in self.writes.items()},
+            {change(target): map_leaves(change, value) for target, value in self.writes.items()},
             map_leaves(change, self.checks),
         )
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from stretto.graph.aten import leaves
+from stretto.graph.aten import Update, leaves
 from stretto.graph.sizes import Condition
 from stretto.program.report import BlocksReport, BucketReport, EngineReport, Report, describe
 from stretto.program.signature import Signature
@@ -45,7 +45,7 @@ class Variant:
     state: dict[int, str]
     steps: tuple[Step, ...]
     checks: tuple[Condition, ...]
-    writes: dict[int, Slot]
+    writes: dict[int, Slot | tuple[Update, ...]]
     outputs: tuple[Any, ...]
     tree: Tree
 

@@ -8,7 +8,7 @@ from stretto import compat
 from stretto.errors import StrettoError
 from stretto.graph.sizes import Point, evaluate_shape
 from stretto.runtime.plans import Plan, Runnable
-from stretto.runtime.staging import Route, Staged, bytes_needed
+from stretto.runtime.staging import NONE, Resident, Route, Staged, bytes_needed
 from stretto.runtime.table import BucketTable
 from stretto.runtime.workspace import Workspace
 from stretto.targets.tensorrt.execution import ALIGNMENT
@@ -25,11 +25,20 @@ Count = Callable[[BucketTable, object, Point, bool], None]
 
 
 class Engine:
-    def __init__(self, table: BucketTable, workspace: Workspace, cuda_graphs: bool, count: Count | None = None) -> None:
+    def __init__(
+        self,
+        table: BucketTable,
+        workspace: Workspace,
+        cuda_graphs: bool,
+        count: Count | None = None,
+        state: Resident = NONE,
+    ) -> None:
         self._table, self._workspace, self._count = table, workspace, count if table.step.graph.dynamic else None
         self._outline, self._dynamic = table.step.outline, table.step.graph.dynamic
         # A graph would record which branch was taken, or how often a loop ran.
         self._cuda_graphs = cuda_graphs and not self._outline.has_control_flow
+        dtypes = [getattr(torch, tensor.dtype) for tensor in table.step.graph.inputs]
+        self._resident = {number: x for number, x in state.items() if x.numel() and self._readable(x, dtypes[number])}
         self._entries = table.entries
         self._staged: dict[Plan, Staged] = {}
         self._reserved: dict[Plan, Runnable] = {}
@@ -40,7 +49,7 @@ class Engine:
         self._reshapes, self._contexts = 0, 1
 
     def bytes_needed(self) -> int:
-        return max((bytes_needed(plan) for _, plan in self._entries if plan), default=0)
+        return max((bytes_needed(plan, self._resident) for _, plan in self._entries if plan), default=0)
 
     def reserve_contexts(self) -> None:
         """Take one for each plan now, before another workspace does."""
@@ -85,7 +94,7 @@ class Engine:
 
     def _stage(self, plan: Plan) -> Staged:
         if plan not in self._staged:
-            self._staged[plan] = Staged(plan, self._context_for(plan), {}, self._workspace)
+            self._staged[plan] = Staged(plan, self._context_for(plan), {}, self._workspace, self._resident)
         return self._staged[plan]
 
     def _run(self, route: Route, inputs: Sequence[torch.Tensor], point: Point | None = None) -> list[torch.Tensor]:
@@ -103,7 +112,7 @@ class Engine:
         if route := graphs.get((self._table, key)):
             return self._run(route, inputs)
         if self._cuda_graphs and graphs.admits((self._table, key), patience=1):
-            route = Route(Staged(plan, self._context_for(plan), point, self._workspace), point)
+            route = Route(Staged(plan, self._context_for(plan), point, self._workspace, self._resident), point)
             results = self._run(route, inputs)
             self._workspace.drain()
             graphs.put((self._table, key), route)

@@ -1,12 +1,14 @@
 """Steps through one variant of a program. It knows nothing of what a step is, beyond `targets.interface`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from stretto.errors import StrettoError
 from stretto.graph import sizes
+from stretto.graph.aten import leaves, map_leaves
 from stretto.graph.sizes import Point, Symbol
 from stretto.program.steps import Variant
 from stretto.runtime.aliasing import refuse_overlaps
@@ -25,11 +27,11 @@ class Executor:
         """A step may find out as it runs that it is not."""
         return bool(self._steps) and all(loaded.recordable for _, loaded, _ in self._steps)
 
-    def __call__(self, leaves: list[Any], point: dict[str, Any], key: object) -> list[Any]:
+    def __call__(self, given: list[Any], point: dict[str, Any], key: object) -> list[Any]:
         """The outputs' leaves. `key` stands for `point`, the sizes of the inputs."""
         if self._written:
-            refuse_overlaps(leaves, self._written)
-        slots = dict(enumerate(leaves)) | self._held
+            refuse_overlaps(given, self._written)
+        slots = dict(enumerate(given)) | self._held
         for step, run, spent in self._steps:
             results = run(slots, point, key)
             if step.measures:
@@ -39,9 +41,21 @@ class Executor:
             for slot in spent:
                 del slots[slot]
         outputs = [resolve(leaf, slots, point) for leaf in self.variant.outputs]
-        for target, value in self.variant.writes.items():
-            slots[target].copy_(resolve(value, slots, point))
+        if self.variant.writes:
+            self._write(slots, point)
         return outputs
+
+    def _write(self, slots: dict[int, Any], point: Point) -> None:
+        def operand(device: torch.device, leaf: Any) -> Any:
+            return resolve(leaf, slots, point).to(device) if isinstance(leaf, Slot) else resolve(leaf, slots, point)
+
+        targets = [slots[slot] for slot in self.variant.writes]
+        pairs = zip(targets, self.variant.writes.values(), strict=True)
+        # All are read before any is written, as the new value of one may be the old value of another.
+        values = [map_leaves(partial(operand, target.device), value) for target, value in pairs]
+        for target, value in zip(targets, values, strict=True):
+            for update in value if isinstance(value, tuple) else [[(torch.Tensor.copy_, value)]]:
+                reduce(lambda view, call: call[0](view, *call[1:]), update, target)
 
     def _measure(self, step: Step, results: Sequence[Any], point: Point) -> dict[str, Any]:
         """`point` with the sizes that the data has just decided."""
@@ -72,7 +86,7 @@ class Executor:
 
 def _spent_slots(variant: Variant) -> list[list[int]]:
     """For each step, the slots that nothing needs after it."""
-    needed = {leaf.index for leaf in (*variant.outputs, *variant.writes.values()) if isinstance(leaf, Slot)}
+    needed = {leaf.index for leaf in leaves([variant.outputs, *variant.writes.values()]) if isinstance(leaf, Slot)}
     needed |= set(variant.writes)
     spent = []
     for step in reversed(variant.steps):

@@ -31,6 +31,7 @@ from stretto.runtime.store import Store
 from stretto.runtime.table import BucketTable, Site
 from stretto.runtime.workspace import Workspace
 from stretto.targets import kernels
+from stretto.targets.tensorrt.step import EngineStep
 
 MAX_BINDINGS = 4096
 MAX_WORKSPACES = 8
@@ -109,11 +110,18 @@ class Runner:
         elsewhere = self._on_gpu and torch.cuda.current_device() != self.device.index
         return torch.cuda.device(self.device) if elsewhere else nullcontext()
 
+    def _state_of(self, step: EngineStep) -> dict[int, torch.Tensor]:
+        """The buffers among its inputs, by their numbers."""
+        names = next((variant.state for variant in self.program.variants if step in variant.steps), {})
+        return {number: self.state[names[slot]] for number, slot in enumerate(step.inputs) if slot in names}
+
     def _new_copy(self, warm: bool = False) -> _Copy:
         workspace = Workspace(self.device) if self._on_gpu else None
         count = self.refiner.count if self.refiner else None
         engines: dict[Any, Any] = {
-            step: Engine(table, workspace, self.cuda_graphs, count) if workspace else evaluated_engine(table)
+            step: Engine(table, workspace, self.cuda_graphs, count, self._state_of(step))
+            if workspace
+            else evaluated_engine(table)
             for step, table in self.tables.items()
         }
         executors = [self._load(variant, engines.__getitem__) for variant in self.program.variants]

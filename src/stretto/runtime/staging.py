@@ -2,8 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from types import MappingProxyType
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,35 +18,45 @@ from stretto.runtime.plans import Plan, Runnable
 from stretto.runtime.workspace import Workspace
 from stretto.targets.tensorrt.execution import ALIGNMENT
 
+Resident: TypeAlias = Mapping[int, torch.Tensor]
+"""By their numbers, the inputs that are the same tensor at every call. A plan reads them where they lie."""
+NONE: Resident = MappingProxyType({})
 
-def _offsets(plan: Plan, shapes: Sequence[Sequence[int]]) -> list[int]:
+
+def _offsets(plan: Plan, shapes: Sequence[Sequence[int]], resident: Resident) -> list[int]:
     """Where each input, each output, the true sizes and the scratch memory begin, and where the last ends."""
-    lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, plan.dtypes, strict=True)]
+    sizes = enumerate(zip(shapes, plan.dtypes, strict=True))
+    lengths = [math.prod(shape) * dtype.itemsize * (number not in resident) for number, (shape, dtype) in sizes]
     lengths += [8 * len(plan.true_sizes), plan.loaded.scratch_bytes]
     return [0, *itertools.accumulate((length // ALIGNMENT + 1) * ALIGNMENT for length in lengths)]
 
 
-def bytes_needed(plan: Plan) -> int:
-    return _offsets(plan, plan.shapes({}))[-1]
+def bytes_needed(plan: Plan, resident: Resident) -> int:
+    return _offsets(plan, plan.shapes({}), resident)[-1]
 
 
 class Staged:
     """A graph holds the state of its context, so no other shape may use this one."""
 
-    def __init__(self, plan: Plan, context: Runnable, point: Point, workspace: Workspace) -> None:
-        self.plan, self.context, self._workspace = plan, context, workspace
+    def __init__(
+        self, plan: Plan, context: Runnable, point: Point, workspace: Workspace, resident: Resident = NONE
+    ) -> None:
+        self.plan, self.context, self.resident, self._workspace = plan, context, resident, workspace
         shapes, count = plan.shapes(point), len(plan.graph.inputs)
-        *starts, self.sizes, scratch, end = _offsets(plan, shapes)
+        *starts, self.sizes, scratch, end = _offsets(plan, shapes, resident)
         self.memory = workspace.memory(end)
         with torch.inference_mode(False):
             self.buffers = [
-                self.memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-                for start, shape, dtype in zip(starts, shapes, plan.dtypes, strict=True)
+                resident[number].view(shape)
+                if number in resident
+                else self.memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+                for number, (start, shape, dtype) in enumerate(zip(starts, shapes, plan.dtypes, strict=True))
             ]
         base = self.memory.data_ptr()
         self.sizes += base
         self.scratch = base + scratch, end - scratch
-        self.reads = [*(base + start for start in starts[:count]), *[self.sizes] * bool(plan.true_sizes)]
+        self.reads = [resident[n].data_ptr() if n in resident else base + starts[n] for n in range(count)]
+        self.reads += [self.sizes] * bool(plan.true_sizes)
         self.writes = [base + start for start in starts[count:]]
         self.graph: CudaGraph | None = None
         context.set_shapes(shapes[:count])
@@ -72,7 +84,8 @@ class Route:
                 buffer.as_strided(evaluate_shape(tensor.shape, point), buffer.stride())
                 for tensor, buffer in zip(tensors, staged.buffers, strict=True)
             ]
-        self._inputs, self._outputs = views[: len(plan.graph.inputs)], views[len(plan.graph.inputs) :]
+        self._inputs = [(n, views[n]) for n in range(len(plan.graph.inputs)) if n not in staged.resident]
+        self._outputs = views[len(plan.graph.inputs) :]
         self._sizes = np.array([evaluate(size, point) for size in plan.true_sizes], np.int64) if plan.pads else None
         self._device = staged.memory.device.index
 
@@ -80,8 +93,8 @@ class Route:
         staged, stream = self.staged, compat.raw_stream(self._device)
         if self._sizes is not None:
             write_numbers(staged.sizes, self._sizes, stream, capturing)
-        for view, x in zip(self._inputs, inputs, strict=True):
-            view.copy_(x)
+        for number, view in self._inputs:
+            view.copy_(inputs[number])
         if staged.graph is None or capturing:
             staged.enqueue()
         else:

@@ -7,6 +7,7 @@ Each function has its original's parameters, and returns None for a form that it
 
 from collections.abc import Callable
 from functools import partial
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -98,6 +99,17 @@ def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return torch.tensor(data, dtype=dtype, device=device)
 
 
+def _set_item(x: Tensor, index: Any, value: Any) -> Tensor | None:
+    """PyTorch takes a number that was read from a tensor as an index to read at, but not as one to write at."""
+    items = index if isinstance(index, tuple) else (index,)
+    numbers = [item for item in items if isinstance(item, torch.SymInt)]
+    is_view = all(type(item) in (int, torch.SymInt, slice, NoneType, EllipsisType) for item in items)
+    if not is_view or not torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(numbers):
+        return None
+    (view := x[index])[...] = value
+    return view
+
+
 def _attention(query: Tensor, *args: Any, **options: Any) -> Tensor | None:
     if (scale := options.get("scale")) is None:
         return None
@@ -138,6 +150,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     torch.linspace: _linspace,
     torch.as_tensor: _as_tensor,
     Tensor.new_tensor: _new_tensor,
+    Tensor.__setitem__: _set_item,
     F.adaptive_avg_pool1d: _adaptive_avg_pool1d,
     F.one_hot: _one_hot,
     F.scaled_dot_product_attention: _attention,

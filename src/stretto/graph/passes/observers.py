@@ -32,8 +32,8 @@ def _steady_buffers(graph: AtenGraph) -> dict[Var, torch.Tensor]:
         for old, new in zip(node.args[_BUFFERS], node.results[_UPDATED], strict=True)
     }
 
-    def origin(var: Var) -> Var:
-        return origin(before[var]) if var in before else var
+    def origin(value: Any) -> Any:
+        return origin(before[value]) if isinstance(value, Var) and value in before else value
 
     return {var: data for var, data in graph.state.items() if var in graph.writes and origin(graph.writes[var]) is var}
 

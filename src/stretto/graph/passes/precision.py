@@ -205,5 +205,5 @@ def lower_precision(graph: AtenGraph, dtype: torch.dtype, stays_wide: Callable[[
         return narrowing.cast(leaf, leaf.dtype, Origin("output")) if isinstance(leaf, Var) else leaf
 
     outputs = map_leaves(restored, graph.outputs)
-    writes = {target: restored(value) for target, value in graph.writes.items()}
+    writes = {target: map_leaves(restored, value) for target, value in graph.writes.items()}
     return replace(graph, nodes=tuple(narrowing.nodes), outputs=outputs, writes=writes).pruned()

@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -72,7 +73,9 @@ def _check_sizes(decoding: Decoding, step: Step, start: int) -> None:
         raise StrettoError(f"a sequence is longer than the model's {decoding.limit} positions")
     fits = step.mask is None or step.mask.shape == (batch, start + count)
     fits &= step.positions is None or step.positions.shape in ((1, count), (batch, count))
-    if not fits or any(len(x) != batch for x in step.encoded.values()):
+    # Whisper ignores its encoder's mask, and does not cut it when some of a batch has finished.
+    read = compress(reversed(step.encoded.values()), reversed(decoding.decoder.reads))
+    if not fits or any(len(x) != batch for x in read):
         raise StrettoError("its tokens, masks and positions do not have matching sizes")
     if step.tokens.is_floating_point() or ((step.tokens < 0) | (step.tokens >= decoding.decoder.words)).any():
         raise StrettoError("a token is not in the vocabulary")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any, TypeAlias
 
 import torch
@@ -30,8 +31,9 @@ class Decoding:
         return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
     def context(self, inputs: Sequence[torch.Tensor], extent: Extent) -> list[torch.Tensor]:
+        read = [x.to(self.device) for x in compress(inputs, self.decoder.reads)]
         with self.device:
-            return reference.evaluate(self.decoder.context, [x.to(self.device) for x in inputs], extent._asdict())
+            return reference.evaluate(self.decoder.context, read, extent._asdict())
 
 
 class Sequences:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from stretto.errors import StrettoError
 from stretto.targets.kernels.blocks.claims import downstream, made_of, read_all
@@ -27,6 +28,8 @@ class Decoder:
 
     That is computed once, for places that have no token yet too.
     """
+    reads: tuple[bool, ...]
+    """For each input after the tokens, whether the context takes it."""
     operations: tuple[Operation, ...]
     own: Mapping[Attention, int | None]
     """The attentions over earlier tokens, in order, each with its window."""
@@ -91,7 +94,10 @@ def read_decoder(graph: Graph) -> Decoder:
 
     found = (x.detail[0] for x in values if x.function in ("outside", "cached") and isinstance(x.detail[0], Tensor))
     given = tuple(tensor for tensor in dict.fromkeys(found) if tensor not in cache and tensor is not tokens)
-    context = Graph(graph.inputs[1:], needed_layers([*graph.layers, *reader.reshapes], given), given)
+    ahead = needed_layers([*graph.layers, *reader.reshapes], given)
+    read = {*given, *(tensor for layer in ahead for tensor in layer.inputs)}
+    reads = tuple(tensor in read for tensor in graph.inputs[1:])
+    context = Graph(tuple(compress(graph.inputs[1:], reads)), ahead, given)
     if any(reader.is_square(layer.outputs[0]) for layer in context.layers):
         raise StrettoError("it computes something for all pairs of tokens that is not part of an attention")
     try:
@@ -100,4 +106,4 @@ def read_decoder(graph: Graph) -> Decoder:
         raise StrettoError("no kernel can take two norms of different widths at once") from None
     lookups = (x for x in values if x.function == "lookup" and "t" not in variables(x))
     words = min((x.detail[0].shape[0] for x in lookups), default=fixed(result.shape[2]))
-    return Decoder(tokens, context, operations, {x: window_of(x) for x in own}, crossing, words)
+    return Decoder(tokens, context, reads, operations, {x: window_of(x) for x in own}, crossing, words)
