@@ -1,5 +1,7 @@
 """What a call does to its arguments and to the model's buffers."""
 
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -29,6 +31,26 @@ class Memory(nn.Module):
 def test_buffers_carry_over_between_calls():
     fast = check(Memory(), *(torch.randn(n, 3) for n in (3, 1, 1, 2)), shapes=["1..4,3"], float32=TF32)
     assert len(fast.report.engines) == 1
+
+
+class Holder(nn.Module):
+    """It reaches its buffers through an object that is no module, as transformers' static caches do."""
+
+    def __init__(self):
+        super().__init__()
+        self.held = types.SimpleNamespace(keys=torch.zeros(8, 3), used=torch.tensor(0))
+        self.register_buffer("keys", self.held.keys)
+        self.register_buffer("used", self.held.used, persistent=False)
+        self.eval()
+
+    def forward(self, x):
+        self.held.keys.index_copy_(0, self.held.used + torch.arange(2), x)
+        self.held.used += 2
+        return torch.cat([self.keys, self.held.keys]), self.held.keys
+
+
+def test_buffers_that_another_object_holds():
+    check(Holder(), *torch.randn(3, 2, 3))
 
 
 def test_inputs_written_by_slice_index_and_swap():

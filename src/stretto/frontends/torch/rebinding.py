@@ -1,4 +1,7 @@
-"""Follows `tensor.data`, which export loses: it reads as a constant, and what is assigned to it is dropped."""
+"""Follows the two ways to a tensor that export loses. It takes each for a constant, and drops what is written to it.
+
+One is `tensor.data`. The other is a buffer that some object holds too, as a static cache holds its model's.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -9,6 +12,7 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.frontends.torch.lines import users_line
+from stretto.graph.aten import leaves
 
 _DATA: Any = torch.Tensor.data
 
@@ -18,8 +22,12 @@ class Rebindings:
 
     def __init__(self) -> None:
         self._bound: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
+        self.traced: dict[int, torch.Tensor] = {}
+        """By the identity of each real buffer, the tensor that stands for it in the trace."""
 
     def current(self, value: Any) -> Any:
+        if any(id(x) in self.traced for x in leaves(list(value.values()) if type(value) is dict else value)):
+            value = compat.pytree.tree_map(lambda x: self.traced.get(id(x), x), value)
         if not self._bound:
             return value
         return compat.pytree.tree_map(lambda x: self._bound[id(x)][1] if id(x) in self._bound else x, value)

@@ -110,7 +110,7 @@ class _Notes:
         self.outputs: list[Any] = []
         self.tree = LEAF
         self.changes_python = self.in_model = False
-        self.interceptor = Interceptor()
+        self.interceptor, self._buffers = Interceptor(), dict(source.module.named_buffers())
         self.values = Values(source.module, self.translate, self.interceptor.rebindings)
         # Export records no casts for an autocast around it, but does for one that it sees being entered.
         self.autocast = torch.is_autocast_enabled(kind := source.device.type) and torch.get_autocast_dtype(kind)
@@ -126,6 +126,8 @@ class _Notes:
         arguments = self.source.arguments(leaves)
         before = {name: _contents(value) for name, value in arguments.items()}
         self.attributes = Attributes(self.source.module)
+        fakes = dict(self.source.module.named_buffers(remove_duplicate=False))
+        self.interceptor.rebindings.traced = {id(real): fakes[name] for name, real in self._buffers.items()}
         found = self.snapshot.contents()
         with ExitStack() as scopes:
             if self.autocast:
