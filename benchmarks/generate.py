@@ -64,11 +64,11 @@ ROWS = {
 
 
 def quantize(model, bits):
-    """Its blocks' weights, in groups of 64 for 4 bits."""
+    """Its blocks' weights. `Int8WeightOnlyConfig` scales after the product, which can overflow float16."""
     from torchao import quantization as ao
 
     four = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(64), ao.MappingType.ASYMMETRIC)
-    ao.quantize_(model.requires_grad_(False).base_model, four if bits == 4 else ao.Int8WeightOnlyConfig())
+    ao.quantize_(model.requires_grad_(False).base_model, four if bits == 4 else ao.IntxWeightOnlyConfig(torch.int8))
 
 
 def llama(size, dtype):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as T
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 
 import stretto
 from tests.harness import DEVICE
@@ -28,6 +29,7 @@ _BART = _TOKENS | {
 }  # fmt: skip
 _T5 = _TOKENS | {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
 _ALTERNATING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_MIXED = _LLAMA | {"num_experts_per_tok": 4, "moe_intermediate_size": 32}
 DECODERS = {
     "llama": (T.LlamaConfig, _LLAMA),
     "gpt2": (T.GPT2Config, _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
@@ -41,20 +43,14 @@ DECODERS = {
     "opt": (T.OPTConfig, _PLAIN | {"ffn_dim": 96, "word_embed_proj_dim": 32}),
     "bloom": (T.BloomConfig, _TOKENS | {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
     "mixtral": (T.MixtralConfig, _LLAMA | {"num_local_experts": 4}),
-    "qwen2_moe": (
-        T.Qwen2MoeConfig,
-        _LLAMA
-        | {
-            "num_experts": 6,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "shared_expert_intermediate_size": 64,
-        },
-    ),
+    "qwen2_moe": (T.Qwen2MoeConfig, _MIXED | {"num_experts": 60, "shared_expert_intermediate_size": 64}),
+    "granite_moe": (T.GraniteMoeConfig, _PLAIN | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "glm4_moe": (T.Glm4MoeConfig, _MIXED | {"n_routed_experts": 48, "n_group": 4, "topk_group": 2}),
 }
 TRANSLATORS = {
     "t5": (T.T5Config, _T5 | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}),
     "flan_t5": (T.T5Config, _T5 | {"feed_forward_proj": "gated-gelu"}),
+    "m2m": (T.M2M100Config, _BART),
     "bart": (T.BartConfig, _BART | {"forced_eos_token_id": None}),
 }
 
@@ -73,6 +69,23 @@ def tiny(name, dtype=torch.float32, **changes):
                 else weight + torch.randn_like(weight) / 8
             )
     return model.eval().to(DEVICE, dtype)
+
+
+class _Clamped(GptOssMLP):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def with_clamped_experts(model):
+    """As GPT-OSS has them: with biases, with interleaved gates, and stored turned."""
+    config = T.GptOssConfig(hidden_size=64, intermediate_size=48, num_local_experts=6, num_experts_per_tok=2)
+    config._experts_implementation = "grouped_mm"
+    for layer in model.model.layers:
+        layer.mlp = _Clamped(config).eval().to(DEVICE, model.dtype)
+        layer.mlp.experts.limit = 1.0
+        for weight in layer.mlp.parameters():
+            weight.data.normal_(0, 0.2)
+    return model
 
 
 def prompts(*lengths, side="left"):

@@ -9,10 +9,9 @@ import transformers as T
 
 import stretto
 from stretto.integrations.transformers import loop
-from tests.generation.models import DECODERS, TRANSLATORS, WORDS, decoder_of, prompts, same, tiny
+from tests.generation.models import DECODERS, TRANSLATORS, WORDS, decoder_of, prompts, same, tiny, with_clamped_experts
 from tests.harness import DEVICE
 
-MIXTURES = ("mixtral", "qwen2_moe")
 ALL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 CACHE = (
     "cache"
@@ -28,7 +27,7 @@ def own_loops(monkeypatch):
     return ran
 
 
-@pytest.mark.parametrize("name", [name for name in DECODERS | TRANSLATORS if name not in MIXTURES])
+@pytest.mark.parametrize("name", DECODERS | TRANSLATORS)
 def test_greedy_and_beams_alone_and_in_batches(pair, name):
     fast, plain = pair(name)
     side = "left" if name in DECODERS else "right"
@@ -40,17 +39,41 @@ def test_greedy_and_beams_alone_and_in_batches(pair, name):
     assert name in TRANSLATORS or stretto.acceleration(fast).eager_calls == 0
 
 
-@pytest.mark.parametrize("name", ["mixtral", pytest.param("qwen2_moe", marks=pytest.mark.slow)])
-def test_a_mixture_of_experts_runs_on_engines(name):
-    plain = tiny(name, num_hidden_layers=1)
-    fast = copy.deepcopy(plain)
-    stretto.accelerate(
-        fast, lambda: [fast.generate(**prompts(*x), max_new_tokens=9) for x in ((3, 2), (9, 5, 4, 7, 3, 2))]
-    )
+def test_experts_with_biases_and_clamped_gates():
+    plain = with_clamped_experts(tiny("llama"))
+    same(fast := stretto.accelerate(copy.deepcopy(plain)), plain, **prompts(9, 4), **ALL)
+    assert (decoder_of(fast).compiled_calls, decoder_of(fast).reason) == (9, "")
+
+
+def test_a_mask_that_the_model_ignores_may_have_any_size():
+    """On long audio, Whisper keeps the mask of the whole batch when some of it has finished."""
+    sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 8, "vocab_size": WORDS}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
+    config = T.WhisperConfig(**sizes, **tokens, encoder_attention_heads=2, decoder_attention_heads=2)
+    plain = T.WhisperForConditionalGeneration(config).eval().to(DEVICE)
+    given = {
+        "input_features": torch.randn(1, 80, 16, device=DEVICE),
+        "attention_mask": torch.ones(2, 40, device=DEVICE),
+    }
+    same(fast := stretto.accelerate(copy.deepcopy(plain)), plain, **given, min_new_tokens=9)
+    assert (decoder_of(fast).compiled_calls, decoder_of(fast).reason) == (9, "")
+
+
+@pytest.mark.parametrize(("start", "steps"), [([1, 5, 0], 9), ([1, 0, 5], 0)])
+def test_positions_that_skip_padding(pair, monkeypatch, start, steps):
+    monkeypatch.setattr("stretto.accelerator.parts.Part.is_due", lambda *_: False)
+    fast, plain = pair("m2m")
+    same(fast, plain, **prompts(5), **ALL, decoder_input_ids=torch.tensor([start], device=DEVICE))
+    assert decoder_of(fast).compiled_calls == steps
+
+
+def test_a_model_with_no_decoder_runs_on_engines():
+    plain = tiny("llama", num_hidden_layers=1)
+    fast, samples = copy.deepcopy(plain), ((3, 2), (9, 5, 4, 7, 3, 2))
+    stretto.accelerate(fast, lambda: [fast.generate(**prompts(*x), max_new_tokens=9) for x in samples], kernels=False)
     same(fast, plain, **prompts(5, 7, 3))
     same(fast, plain, **prompts(5, 7), num_beams=2)
-    assert decoder_of(fast).reason == "it is a mixture of experts"
-    assert stretto.acceleration(fast).compiled_calls == 2 * 9
+    assert (stretto.acceleration(fast).compiled_calls, decoder_of(fast).compiled_calls) == (2 * 9, 0)
 
 
 SETTINGS = {

@@ -19,7 +19,7 @@ from stretto.targets.kernels.compiling import compile_kernel, function_of
 from stretto.targets.kernels.decoding.passes import KINDS, Kind
 from stretto.targets.kernels.kernel import Clear, Launch, Pointer
 from stretto.targets.tensorrt import library
-from tests.generation.models import WORDS, quantized, tiny
+from tests.generation.models import WORDS, quantized, tiny, with_clamped_experts
 from tests.harness import DEVICE, GPU
 from tests.kernels.stacks import dtype_named
 from tests.kernels.without_gpu import SHARED_BYTES, interpreted
@@ -67,7 +67,7 @@ def step_for(model, batch, length, source=9):
 
 class Pair:
     def __init__(self, model):
-        self.model = copy.deepcopy(model).cpu()
+        self.source, self.model = model, copy.deepcopy(model).cpu()
         unbound = building.trace(self.model, step_for(self.model, 2, 4), None)
         self.definition = Decoding(unbound.bind(Whole(self.model), CPU), CPU, 1024)
         device = torch.empty(0, device=DEVICE).device
@@ -107,7 +107,7 @@ class Pair:
         ours.close()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3", "gemma2", "phi3", "bloom", "t5", "bart"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3", "gemma2", "phi3", "bloom", "t5", "m2m"])
 def test_each_architecture_alone_and_in_a_batch(name):
     pair = Pair(tiny(name, torch.float16))
     pair.check(1, [(7, 1), (1, 1)])
@@ -127,6 +127,18 @@ def test_every_pass_and_tile(choice):
     pair.use_choice(choice)
     pair.check(1, [(1, 1), (1, 1)])
     pair.check(3, [(5, 5), (19, 19), (23, 23), (30, 1), (44, 1), *[(172, 1)] * (GPU or not choice)])
+
+
+@pytest.mark.parametrize(("name", "choice"), [("qwen2_moe", 0), ("granite_moe", 1), ("glm4_moe", 2), ("clamped", 0)])
+def test_mixtures_of_experts(name, choice):
+    """In float32, as rounding may change which expert is chosen."""
+    one = {"num_hidden_layers": 2 if name in ("granite_moe", "glm4_moe") else 1}
+    pair = Pair(with_clamped_experts(tiny("llama", **one)) if name == "clamped" else tiny(name, **one))
+    pair.use_choice(choice)
+    pair.check(1, [(2, 2), (1, 1)])
+    pair.check(3, [(3, 3), *[(40, 40), (30, 1)] * (GPU or name == "granite_moe")])
+    stacks = {x.data_ptr() for x in pair.launches._weights.values() if x.ndim == 3 and x.shape[0] > 1}
+    assert stacks == {x.data_ptr() for x in pair.source.parameters() if x.ndim == 3}
 
 
 @pytest.mark.parametrize(("batch", "filled"), [(1, 255), (1, 256), (1, 900), (3, 700)])
@@ -183,6 +195,11 @@ WIDE = {"hidden_size": 512, "intermediate_size": 1536, "head_dim": 128, "num_hid
         pytest.param(
             lambda: tiny("gemma2", torch.float32, **WIDE | {"head_dim": 256, "layer_types": None}),
             id="float32",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda: tiny("qwen2_moe", torch.bfloat16, **WIDE, moe_intermediate_size=768),
+            id="experts",
             marks=pytest.mark.slow,
         ),
         pytest.param(lambda: tiny("t5", torch.float16, num_layers=1, d_kv=64), id="t5", marks=pytest.mark.slow),

@@ -77,8 +77,9 @@ def test_copies_pickles_and_restoring():
     assert not {"generate", "forward"} & {*vars(fast), *vars(twin)}
 
 
-def test_a_saved_decoder_is_not_traced_and_holds_no_parameter(tmp_path, traces):
-    fast, plain = accelerated(intermediate_size=4096)
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_saved_decoder_is_not_traced_and_holds_no_parameter(tmp_path, traces, name):
+    fast, plain = accelerated(name, intermediate_size=4096)
     same(fast, plain, **prompts(5))
     stretto.acceleration(fast).save(path := tmp_path / "model.stretto")
     assert path.stat().st_size < sum(x.nbytes for x in plain.parameters()) / 20

@@ -17,6 +17,7 @@ from stretto.graph.passes.experts import find_experts
 from stretto.graph.passes.schedule import fuse, optimize
 from stretto.targets.kernels.decoding.decoder import Decoder, read_decoder
 from stretto.targets.kernels.decoding.residents import with_residents
+from stretto.targets.kernels.decoding.routing import Mixture
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, needed_layers
 
@@ -53,21 +54,33 @@ def trace_decoder(
     graph = captured.paths[0].graph
     if graph.writes or captured.changes_python or captured.kept or captured.tested:
         raise StrettoError("it keeps state outside its cache, or tests its weights in Python")
-    if any(node.op is EXPERTS for node in find_experts(graph).nodes):
-        raise StrettoError("it is a mixture of experts")
     named = plain_parameters(model)
     weights = list(dict.fromkeys(var for node in graph.walk() for var in node.inputs if var.name in named))
     for var in weights:
         var.data = None
     inputs = [*(var for var in graph.inputs if isinstance(var, Var)), *weights]
     with torch.no_grad(), without_autocast():
-        graph = fuse(optimize(replace(graph, inputs=tuple(inputs)), half, lambda node: False))
+        graph = fuse(optimize(find_experts(replace(graph, inputs=tuple(inputs))), half, lambda node: False))
         lowered = lower(graph, Decomposer())
-    for node in (step for step in lowered.steps if isinstance(step, Node)):
-        raise StrettoError(f"it uses {node.op}, and {node.refusal}")
     for constant in lowered.borrowed:
         constant.own()
-    result, received = lowered.computed[graph.outputs[0]], {var: tensor for tensor, var in lowered.received.items()}
-    tensors = (received.get(var) or Tensor(DType(str(var.dtype).removeprefix("torch.")), var.shape) for var in inputs)
-    layers = needed_layers([step for step in lowered.steps if isinstance(step, Layer)], [result])
-    return Unbound(Graph(tuple(tensors), layers, (result,)), tuple(var.name for var in weights))
+    tensors = {var: tensor for tensor, var in lowered.received.items()} | lowered.computed
+
+    def tensor_of(var: Var) -> Tensor:
+        return tensors.setdefault(var, Tensor(DType(str(var.dtype).removeprefix("torch.")), var.shape))
+
+    def as_layer(node: Node) -> Layer:
+        if node.op is not EXPERTS:
+            raise StrettoError(f"it uses {node.op}, and {node.refusal}")
+        x, up, down, up_bias, down_bias, choices, shares, *gate = node.args
+        operands = [x, choices, shares, up, down, *filter(None, (up_bias, down_bias))]
+        if any(var.data is not None for var in operands) or bool(up_bias) != bool(down_bias):
+            raise StrettoError("its experts' weights are not plain parameters")
+        return Layer(
+            Mixture(tuple(gate)), tuple(map(tensor_of, operands)), (tensor_of(*node.outputs),), node.origin.name
+        )
+
+    layers = [step if isinstance(step, Layer) else as_layer(step) for step in lowered.steps]
+    result = tensor_of(graph.outputs[0])
+    whole = Graph(tuple(map(tensor_of, inputs)), needed_layers(layers, [result]), (result,))
+    return Unbound(whole, tuple(var.name for var in weights))

@@ -94,6 +94,8 @@ def _compare(what: str, ours: torch.Tensor, theirs: torch.Tensor, decoding: Deco
 def _try(model: Any, step: Step, decoding: Decoding, batch: int) -> Served:
     stages = list(_stages(decoding, batch))
     whole = _made_up(step, batch, length := stages[-1][0].stop, decoding.decoder.words)
+    for token in decoding.decoder.uncounted:
+        whole.tokens.masked_fill_(whole.tokens == token, (token + 1) % decoding.decoder.words)
     sequences, cache = Sequences(decoding, whole.extent(length), partial(whole.inputs, 0)), dict[str, Any]()
     assert whole.mask is not None
     for new, kept in stages:

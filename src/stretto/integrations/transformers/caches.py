@@ -66,6 +66,10 @@ def _check_cache(decoding: Decoding, cache: Any) -> None:
             raise StrettoError("its cache drops keys that its attention would see")
 
 
+def _is_miscounted(decoding: Decoding, step: Step) -> bool:
+    return any((step.tokens[:, :-1] == token).any() for token in decoding.decoder.uncounted)
+
+
 def _check_sizes(decoding: Decoding, step: Step, start: int) -> None:
     """The original code then gives its own error, or has its own way."""
     batch, count = step.tokens.shape
@@ -79,6 +83,8 @@ def _check_sizes(decoding: Decoding, step: Step, start: int) -> None:
         raise StrettoError("its tokens, masks and positions do not have matching sizes")
     if step.tokens.is_floating_point() or ((step.tokens < 0) | (step.tokens >= decoding.decoder.words)).any():
         raise StrettoError("a token is not in the vocabulary")
+    if _is_miscounted(decoding, step):
+        raise StrettoError("its prompt holds padding, which it skips as it counts positions")
 
 
 class Loan:
@@ -106,6 +112,8 @@ class Loan:
         end = start + step.tokens.shape[1]
         is_same = step.form == first.form and all(x is first.encoded[name] for name, x in step.encoded.items())
         if not (self.is_open and is_same) or len(step.tokens) != len(first.tokens) or end > self._decoding.limit:
+            return False
+        if _is_miscounted(self._decoding, step):
             return False
         mask, *others = first.inputs(self._start, end)
         if step.positions is not None and not torch.equal(others[0][:, start:], step.positions.expand(len(mask), -1)):

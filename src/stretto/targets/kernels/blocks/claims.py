@@ -13,7 +13,16 @@ from stretto.targets.kernels.blocks.indices import Index, Position, Unclaimed, c
 from stretto.targets.kernels.blocks.linears import Found, find_linears
 from stretto.targets.kernels.blocks.reading import Reader, is_addressable, softmax_before
 from stretto.targets.kernels.blocks.schedule import schedule
-from stretto.targets.kernels.blocks.values import Attention, Matrix, Output, Product, Stack, Value, matrices_read
+from stretto.targets.kernels.blocks.values import (
+    Attention,
+    Matrix,
+    Output,
+    Product,
+    Routed,
+    Stack,
+    Value,
+    matrices_read,
+)
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import FLOATS, HALVES, DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, append_layer, needed_layers
@@ -78,6 +87,8 @@ def made_of(outputs: Sequence[Output]) -> tuple[set[Matrix], list[Value]]:
             if isinstance(matrix, Product):
                 matrices.add(matrix.operand)
                 more.append(matrix.operand.value)
+            elif isinstance(matrix, Routed):
+                more += [Value("read", (), (operand, Position()), matrix.dtype) for operand in matrix.operands]
             elif isinstance(matrix, Attention):
                 more += [matrix.queries, matrix.keys, matrix.values, matrix.scores]
             else:

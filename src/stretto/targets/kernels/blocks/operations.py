@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
 from stretto.targets.kernels.blocks.tiles import AttentionTile, ProductTile, VectorTile
-from stretto.targets.kernels.blocks.values import Attention, walk
+from stretto.targets.kernels.blocks.values import Attention, Routed, walk
 from stretto.targets.kernels.kernel import ITEM_BYTES, Action
 from stretto.targets.tensorrt.execution import ALIGNMENT
 
@@ -40,6 +40,8 @@ class Operations:
     def _form(self, operation: Operation) -> Hashable:
         if isinstance(core := operation.core, Attention):
             return core.width, core.size, core.causal, tuple(value.function for value in walk([core.scores]))
+        if isinstance(core, Routed):
+            return core.experts, core.chosen, core.dtype, core.weight and core.weight.shape
         assert core
         operand, stored = core.operand, tuple(buffer.dtype for buffer in operation.buffers)
         shape = operation.width, operand.width, operand.value.dtype, len(operation.own)

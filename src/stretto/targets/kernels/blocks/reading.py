@@ -18,7 +18,7 @@ from stretto.targets.kernels.blocks.indices import (
     whole,
 )
 from stretto.targets.kernels.blocks.linears import Found
-from stretto.targets.kernels.blocks.values import Attention, Count, Matrix, Output, Product, Stored, Value, walk
+from stretto.targets.kernels.blocks.values import Attention, Count, Matrix, Output, Product, Routed, Stored, Value, walk
 from stretto.targets.kernels.blocks.weights import as_tensor
 from stretto.targets.kernels.blocks.writing import FORMULAS
 from stretto.targets.tensorrt import layers
@@ -27,7 +27,7 @@ from stretto.targets.tensorrt.layers.graph import Layer, Tensor
 
 MAX_SUMMED, MAX_HEAD_SIZE, MAX_PIECES = 1 << 14, 256, 8
 _ALONG_ROWS = (*ELEMENTWISE, *VIEWS, layers.Normalize, layers.Reduce)
-Kind = TypeVar("Kind", Stored, Count, Product, Attention)
+Kind = TypeVar("Kind", Stored, Count, Product, Attention, Routed)
 
 
 def softmax_before(layer: Layer, makers: Mapping[Tensor, Layer], floats: Collection[DType] = HALVES) -> Layer | None:

@@ -15,6 +15,7 @@ from stretto.targets.kernels.blocks.values import (
     Matrix,
     Output,
     Product,
+    Routed,
     Stack,
     Stored,
     Value,
@@ -38,7 +39,7 @@ class Buffer:
 class Operation:
     """The work of one kernel."""
 
-    core: Product | Attention | None
+    core: Product | Attention | Routed | None
     width: int
     results: tuple[tuple[Value, Buffer | Output | Count], ...]
     reads: dict[Value | Matrix, Buffer]
@@ -64,7 +65,7 @@ class Operation:
 def _needs(matrix: Matrix | Output) -> list[Value]:
     if isinstance(matrix, Attention):
         return [matrix.queries, matrix.keys, matrix.values]
-    return [] if isinstance(matrix, Product) else [matrix.value]
+    return [] if isinstance(matrix, Product | Routed) else [matrix.value]
 
 
 def _is_embedded(value: Value) -> bool:
@@ -89,17 +90,20 @@ class _Scheduler:
         """What a kernel would compute, or load, for them."""
         return walk(roots, self._held.__contains__)
 
+    def add_bare(self, core: Product | Attention | Routed) -> None:
+        reads: dict[Value | Matrix, Buffer]
+        reads = {x: self._held[x] for x in core.operands} if isinstance(core, Routed) else self._reads([], core)
+        value, buffer = Value("read", (), (core, whole("c", core.width)), core.dtype), Buffer(core.dtype, core.width)
+        self.operations.append(Operation(core, core.width, ((value, buffer),), reads, (value,)))
+        self._held[core] = buffer
+
     def _reads(self, roots: Sequence[Value], core: Product | Attention | None) -> dict[Value | Matrix, Buffer]:
         """Schedules the products and attentions that have no kernel yet."""
         formula = self._formula([*roots, *(_needs(core) if core else [])])
         matrices = [m for m in matrices_read(x for x in formula if x not in self._held) if m is not core]
         for matrix in matrices:
             if isinstance(matrix, Product | Attention) and matrix not in self._held:
-                value = Value("read", (), (matrix, whole("c", matrix.width)), matrix.dtype)
-                buffer = Buffer(matrix.dtype, matrix.width)
-                reads = self._reads([], matrix)
-                self.operations.append(Operation(matrix, matrix.width, ((value, buffer),), reads, (value,)))
-                self._held[matrix] = buffer
+                self.add_bare(matrix)
         needed = [*formula, *matrices, *([core.operand] if isinstance(core, Product) else [])]
         return {item: self._held[item] for item in needed if item in self._held}
 
@@ -121,7 +125,7 @@ class _Scheduler:
             self._held[root] = held
             return
         computed = [value for value in self._formula([root.value]) if value not in self._held]
-        sums = {value.detail for value in computed if value.function == "row_sum"}
+        sums = {value.detail for value in computed if value.function in ("row_sum", "row_max")}
         claim_if(len(sums) <= 1 and all(root.width % count == 0 for count in sums))
         users: set[object] = {root, *computed}
         core = None if sums else self._core(computed, root.width, users)
@@ -144,4 +148,6 @@ def schedule(stack: Stack) -> list[Operation]:
     for root in (*stack.matrices, *stack.outputs):
         if isinstance(root, Stored | Count | Output):
             scheduler.add(root)
+        elif isinstance(root, Routed):
+            scheduler.add_bare(root)
     return scheduler.operations

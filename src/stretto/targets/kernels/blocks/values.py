@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from stretto.graph.experts import Gate
 from stretto.graph.sizes import Size
 from stretto.targets.kernels.blocks.indices import Index, fixed
 from stretto.targets.tensorrt.layers import Constant, EightBits
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
+
+if TYPE_CHECKING:
+    from stretto.targets.kernels.blocks.weights import Resident
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +30,9 @@ class Value:
     count      the `Count`
     scores     the value of the queries, and the read of the keys
 
-    A decoder has three more:
+    A decoder has four more:
 
+    row_max    as for `row_sum`
     integer    its value
     index      the position that it counts
     cached     a tensor of keys or values, and the position of the column in a key's row
@@ -175,7 +180,22 @@ class Attention:
     dtype: str
 
 
-Matrix: TypeAlias = Stored | Count | Product | Attention
+@dataclass(frozen=True, eq=False)
+class Routed:
+    """A stage of a mixture of experts, in a decoder: with no weight the sort, and else a grouped product."""
+
+    experts: int
+    chosen: int
+    operands: tuple["Matrix", ...]
+    """Each token's choices and then its shares. For a product, also the sort and what is multiplied."""
+    width: int
+    dtype: str
+    weight: "Resident | None" = None
+    bias: Constant | None = None
+    gate: Gate | None = None
+
+
+Matrix: TypeAlias = Stored | Count | Product | Attention | Routed
 
 
 def matrices_read(values: Iterable[Value]) -> Iterator[Matrix]:

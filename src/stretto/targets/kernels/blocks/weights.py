@@ -1,6 +1,7 @@
 """Lays a stack's weights out as its kernels read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
@@ -37,6 +38,13 @@ class Resident(Constant):
 
     def identity(self) -> tuple[int]:
         return (id(self),)
+
+    @cached_property
+    def as_it_lies(self) -> tuple["Resident", bool]:
+        """Itself or its transpose, whichever needs no copy, and whether it is the transpose."""
+        if self.tensor.is_contiguous() or not (turned := self.tensor.mT).is_contiguous():
+            return self, False
+        return replace(self, shape=tuple(turned.shape), tensor=turned), True
 
 
 @defines(Resident)

@@ -145,6 +145,9 @@ class Writer:
         """If it `hints` at a multiple of 16, loads can be wider, but other numbers need another kernel."""
         return self._parameter("i32" + ":16" * (hints and number % 16 == 0), fixed(number))
 
+    def number(self, number: float) -> str:
+        return self._parameter("fp32", float(number))
+
     def pointer(self, memory: object, dtype: str, offset: int = 0) -> str:
         return self._parameter(f"*{TYPES[dtype][0]}" + ":16" * (offset % 16 == 0), Pointer(memory, dtype, offset))
 
@@ -223,7 +226,7 @@ class Writer:
         args = [self.value(arg, scope) for arg in value.args]
         match value.function:
             case "number":
-                return self._parameter("fp32", value.detail)
+                return self.number(value.detail)
             case "integer":
                 return self.integer(value.detail) + " != 0" * (value.dtype == "bool")
             case "index":
@@ -238,6 +241,8 @@ class Writer:
                 return f"{self.position(value.detail[0], scope)} == {fixed(value.detail[1])}"
             case "row_sum":
                 return f"tl.sum(tl.where(inside, {args[0]}, 0.0), 1)[:, None]"
+            case "row_max":
+                return f"tl.max(tl.where(inside, {args[0]}, -float('inf')), 1)[:, None]"
             case "cast":
                 return cast(args[0], value.dtype)
             case "tanh" if self._is_quick:

@@ -36,6 +36,8 @@ class Decoder:
     crossing: tuple[Attention, ...]
     words: int
     """How many rows the tokens' table has."""
+    uncounted: frozenset[int]
+    """Tokens that the model skips as it counts positions. The decoder takes one only as the last of a step."""
 
     @property
     def logits(self) -> Buffer:
@@ -106,4 +108,5 @@ def read_decoder(graph: Graph) -> Decoder:
         raise StrettoError("no kernel can take two norms of different widths at once") from None
     lookups = (x for x in values if x.function == "lookup" and "t" not in variables(x))
     words = min((x.detail[0].shape[0] for x in lookups), default=fixed(result.shape[2]))
-    return Decoder(tokens, context, reads, operations, {x: window_of(x) for x in own}, crossing, words)
+    windows = {attention: window_of(attention) for attention in own}
+    return Decoder(tokens, context, reads, operations, windows, crossing, words, frozenset(reader.uncounted))

@@ -8,7 +8,17 @@ import torch
 
 from stretto.targets.kernels.blocks.indices import Position, fixed, whole
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
-from stretto.targets.kernels.blocks.values import Attention, Count, Linear, Output, Product, Value, Widened, walk
+from stretto.targets.kernels.blocks.values import (
+    Attention,
+    Count,
+    Linear,
+    Output,
+    Product,
+    Routed,
+    Value,
+    Widened,
+    walk,
+)
 from stretto.targets.kernels.blocks.weights import Packed, as_tensor, laid_out
 from stretto.targets.kernels.decoding.decoder import Decoder
 from stretto.targets.tensorrt import layers, reference
@@ -70,9 +80,9 @@ class _Tokens:
                 return held[..., self._position(at, scope).flatten()]
             case "count", (count,):
                 return self.memory[count]
-            case "row_sum", count:
-                full = args[0].expand(self._sequences, len(self._places), operation.width)
-                return full.unflatten(2, (-1, count)).sum(3).repeat_interleave(count, 2)
+            case "row_sum" | "row_max", count:
+                full = args[0].expand(self._sequences, len(self._places), operation.width).unflatten(2, (-1, count))
+                return (full.sum(3) if value.function == "row_sum" else full.amax(3)).repeat_interleave(count, 2)
             case "cast", _:
                 return _widened(args[0].to(getattr(torch, value.dtype)))
             case "select", _:
@@ -92,6 +102,20 @@ class _Tokens:
         x = self.memory[operation.reads[product.operand]]
         result = torch.cat([x @ _matrix(linear).T for linear in product.weights.linears], 2)
         return result + laid_out(Packed(product.weights, "bias"), x.device)
+
+    def _routed(self, routed: Routed, operation: Operation) -> torch.Tensor:
+        result = torch.zeros(self._sequences, len(self._places), routed.width)
+        if not routed.weight:  # No product here needs the sort.
+            return result
+        routing, _, x = (self.memory[operation.reads[operand]] for operand in routed.operands)
+        choices, shares = routing[..., : 2 * routed.chosen].chunk(2, 2)
+        x = x.unflatten(2, (-1, routed.weight.shape[2])).expand(*choices.shape, -1)
+        for expert in set(choices.unique().tolist()) & set(range(routed.experts)):
+            own, number = choices == expert, int(expert)
+            y = x[own] @ as_tensor(routed.weight)[number].float().T
+            y += as_tensor(routed.bias)[number] if routed.bias else 0
+            result.unflatten(2, (routed.chosen, -1))[own] = routed.gate(y) if routed.gate else y * shares[own, None]
+        return result
 
     def _attention(
         self, attention: Attention, operation: Operation, is_own: bool, scope: dict[Any, Any]
@@ -115,6 +139,8 @@ class _Tokens:
         scope, places = self._scope(torch.arange(operation.width)), slice(self._places.start, self._places.stop)
         if isinstance(made := operation.core, Product):
             scope[made] = self._product(made, operation)
+        elif isinstance(made, Routed):
+            scope[made] = self._routed(made, operation)
         elif made:
             scope[made] = self._attention(made, operation, made in decoder.own, scope)
         for value, target in operation.results:

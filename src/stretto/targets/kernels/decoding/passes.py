@@ -11,10 +11,11 @@ from stretto.targets.kernels.blocks.products import write_product
 from stretto.targets.kernels.blocks.rows import write_rows
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
 from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile, VectorTile, product_tiles
-from stretto.targets.kernels.blocks.values import Attention, Count, Output, Product
+from stretto.targets.kernels.blocks.values import Attention, Count, Output, Product, Routed
 from stretto.targets.kernels.blocks.writing import MAX_PARTS, Setting, Table, Writer
 from stretto.targets.kernels.decoding.attention import lanes_of, write_attention
 from stretto.targets.kernels.decoding.decoder import Decoder
+from stretto.targets.kernels.decoding.experts import expert_tiles, write_grouped, write_sort
 from stretto.targets.kernels.decoding.tables import Shared, write_tables
 from stretto.targets.kernels.decoding.vectors import vector_tiles, with_prologues, write_vector
 from stretto.targets.kernels.kernel import ITEM_BYTES, Action, Clear, Launch
@@ -70,7 +71,9 @@ class Pass(Operations):
 
     def _tiles(self, operation: Operation) -> Sequence[Tile]:
         rows, may_split = self.kind.rows, self.may_split(operation)
-        if not isinstance(core := operation.core, Product):
+        if isinstance(core := operation.core, Routed):
+            return expert_tiles(core, rows)[: None if core.weight else 1]
+        if not isinstance(core, Product):
             assert core
             return _attention_tiles(core, self.kind)
         if operation.prologue or (rows == 1 and not core.weights.widened and vector_tiles(operation)):
@@ -101,6 +104,9 @@ class Pass(Operations):
 
     def _action(self, setting: Setting, operation: Operation, tile: Tile | None, parts: Mapping[Buffer, int]) -> Action:
         writer = Writer(setting, operation, parts)
+        if isinstance(operation.core, Routed):
+            assert isinstance(tile, ProductTile)
+            return write_grouped(writer, operation, tile) if operation.core.weight else write_sort(writer, operation)
         if isinstance(tile, AttentionTile):
             sequences = setting.shape_of(self.decoder.tokens)[0]
             return write_attention(writer, self.decoder, operation, tile, sequences, self._shares)

@@ -22,9 +22,10 @@ from stretto.targets.kernels.blocks.indices import (
     whole,
 )
 from stretto.targets.kernels.blocks.linears import find_linears
-from stretto.targets.kernels.blocks.reading import Reader, is_addressable, softmax_before
-from stretto.targets.kernels.blocks.values import Output, Value
+from stretto.targets.kernels.blocks.reading import is_addressable, softmax_before
+from stretto.targets.kernels.blocks.values import Output, Value, walk
 from stretto.targets.kernels.blocks.weights import as_tensor
+from stretto.targets.kernels.decoding.routing import RoutingReader
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import FLOATS, INTEGERS
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
@@ -43,19 +44,19 @@ def _distinct_columns(index: Index) -> Layout:
     return Layout(elements, units[-1], position(zip(digits, units, strict=False)))
 
 
-class DecoderReader(Reader):
+class DecoderReader(RoutingReader):
     """A tensor with an element for each query and key is never computed, so that a step costs only the keys in use."""
 
     floats = FLOATS
     not_in_scores = ("read", "row_sum", "count", "later")
 
     def __init__(self, graph: Graph, makers: Mapping[Tensor, Layer], inside: set[Tensor]) -> None:
-        self._sequences, length = graph.inputs[0].shape
-        super().__init__(makers, find_linears(graph, FLOATS, widths=1), inside, length)
+        super().__init__(graph, makers, find_linears(graph, FLOATS, widths=1), inside)
         self._embedded = set()
         self._symbols = {symbol.name for x in graph.inputs for size in x.shape for symbol in sizes.symbols(size)}
         self._is_counted = cache(self._only_counts)
         self._cached: dict[object, Tensor] = {}
+        self._tokens, self.uncounted = graph.inputs[0], set[int]()
         self.reshapes: list[Layer] = []
         """They give the keys and values that are computed outside."""
 
@@ -100,9 +101,20 @@ class DecoderReader(Reader):
                 return self._value("index", detail=index[0], dtype=tensor.dtype)
             case layers.Gather(0) if first and isinstance(first.op, layers.Constant) and len(first.op.shape) == 2:
                 return self._looked_up(layer, index)
+            case layers.CumSum(1) if tensor in self._inside and index[1:] == (self._place,):
+                return self._count(layer, index)
             case layers.Select() if last and last.origin == layer.origin and softmax_before(last, self._makers, FLOATS):
                 return self.value(layer.inputs[2], index)  # For a query that sees no key, the kernel gives zeros too.
         return super()._computed(tensor, index)
+
+    def _count(self, layer: Layer, index: Index) -> Value:
+        """Of the tokens so far that are not padding. A model with a cache takes all cached ones for such."""
+        own = self.value(layer.inputs[0], index)
+        steps = [x for x in walk([own]) if x.function != "cast"]
+        claim_if([x.function for x in steps] == ["outside", "integer", "equal", "not"])
+        claim_if(steps[0].detail[0] is self._tokens)
+        self.uncounted.add(steps[1].detail)
+        return self._value("sum", self._value("index", detail=self._place, dtype=own.dtype), own, dtype=own.dtype)
 
     def _elementwise(self, layer: Layer, args: list[Value]) -> Value:
         if not {layer.inputs[-1].dtype, (dtype := layer.outputs[0].dtype)} & INTEGERS:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from stretto.targets.kernels.blocks.products import rows_of
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
 from stretto.targets.kernels.blocks.tiles import VectorTile
-from stretto.targets.kernels.blocks.values import Product
+from stretto.targets.kernels.blocks.values import Product, Routed
 from stretto.targets.kernels.blocks.weights import Packed
 from stretto.targets.kernels.blocks.writing import Scope, Writer, cast, next_power_of_two
 from stretto.targets.kernels.kernel import ITEM_BYTES, Launch
@@ -42,6 +42,8 @@ def vector_tiles(operation: Operation) -> list[VectorTile]:
 def _takes(operation: Operation, before: Operation) -> bool:
     product = operation.core
     if before.core or not isinstance(product, Product) or product.weights.widened or not vector_tiles(operation):
+        return False
+    if any(isinstance(item, Routed) for item in before.reads):  # Each program would add up all experts' results.
         return False
     made = [target for _, target in before.results]
     needed = [item for item, buffer in operation.reads.items() if buffer in made]
