@@ -19,6 +19,7 @@ from stretto.runtime.store import Store
 from stretto.runtime.table import Site
 from stretto.runtime.trial import relative_error
 from stretto.targets import kernels
+from stretto.targets.kernels.blocks.values import Routed
 from stretto.targets.tensorrt import library
 
 STAGES = {1: [(5, 1), (1, 1)], 2: [(11, 1), (1, 1), (3, 3)]}
@@ -28,6 +29,8 @@ STAGES_ON_GPU = {1: [(400, 1), (1, 1)], 2: [(20, 20), (70, 70), (70, 1), (260, 1
 PADDING = 3
 TOLERANCES = {"float32": 5e-3, "float16": 3e-2, "bfloat16": 0.15}
 """For the root mean square of the error. They leave room for the model's own rounding, and for TF32."""
+ANOTHER_EXPERT = 0.15
+"""For a mixture in a half type, where rounding decides between two experts whose scores are close."""
 LONGEST_CHECKED = 1 << 17
 
 
@@ -87,6 +90,8 @@ def _stages(decoding: Decoding, batch: int) -> Iterator[tuple[slice, int]]:
 
 def _compare(what: str, ours: torch.Tensor, theirs: torch.Tensor, decoding: Decoding) -> None:
     most = max(TOLERANCES[tensor.dtype] for tensor in decoding.decoder.cache)
+    if most > TOLERANCES["float32"] and any(isinstance(x.core, Routed) for x in decoding.decoder.operations):
+        most = ANOTHER_EXPERT
     if not (error := relative_error(ours.to(theirs.device), theirs)) <= most:
         raise StrettoError(f"when it was tried, its {what} had an error of {error:.1e}")
 
@@ -121,7 +126,7 @@ def _try(model: Any, step: Step, decoding: Decoding, batch: int) -> Served:
                 count = min(ours.shape[2] - first, theirs.shape[2])
                 _compare("cache", ours[:, :, -count:], theirs[:, :, -count:], decoding)
     sequences.close()
-    return Served(decoding, type(result), name, layers[0].keys.new_empty(0))
+    return Served(decoding, type(result), name, halves(held)[0].layers[0].keys.new_empty(0))
 
 
 def serve(model: Any, step: Step, unbound: Unbound, store: Store | None) -> Served:
