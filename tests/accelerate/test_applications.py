@@ -82,7 +82,11 @@ def test_object_detection():
     ("name", "options", "parts"),
     [
         ("facebook/wav2vec2-base-960h", {}, {"model"}),
-        ("openai/whisper-tiny", {"max_new_tokens": 6, "num_beams": 1}, {"model", "model.model.encoder"}),
+        (
+            "openai/whisper-tiny",
+            {"max_new_tokens": 6, "num_beams": 1},
+            {"model", "model.generate", "model.model.encoder"},
+        ),
     ],
 )
 def test_speech(name, options, parts):
@@ -127,7 +131,11 @@ def test_generate():
     from transformers import pipeline
 
     pipe = pipeline("text-generation", "distilbert/distilgpt2", device=DEVICE, do_sample=False, max_new_tokens=5)
-    check(pipe, lambda: pipe(SAMPLE), lambda: [list(r[0]["generated_text"].encode()) for r in pipe(UNSEEN)], {"model"})
+
+    def use():
+        return [list(result[0]["generated_text"].encode()) for result in pipe(UNSEEN)]
+
+    check(pipe, lambda: pipe(SAMPLE), use, {"model.generate"})
 
 
 def diffusion():

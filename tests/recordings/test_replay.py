@@ -29,8 +29,9 @@ def test_the_reference_gives_what_tensorrt_gave(recorded, name):
 
 
 def kinds(base=Op):
+    """Those that TensorRT is given. A decoder's graph has two more, and never reaches it."""
     for kind in base.__subclasses__():
-        if kind.__module__.startswith("stretto.") and kind.infer is not Op.infer:
+        if kind.__module__.startswith("stretto.targets.tensorrt.") and kind.infer is not Op.infer:
             yield kind
         yield from kinds(kind)
 

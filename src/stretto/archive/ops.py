@@ -7,11 +7,16 @@ import torch
 
 from stretto import compat
 from stretto.errors import StrettoError
-from stretto.graph.passes.updates import WRITING
+from stretto.graph.aten import IN_PLACE
 
 ANY_OP = "*"
 _TORCHVISION = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
-_ALLOWED = ("stretto", *(f"torchvision.{name}" for name in _TORCHVISION), *map(str, WRITING))
+_ALLOWED = (
+    "stretto",
+    *(f"torchvision.{name}" for name in _TORCHVISION),
+    "aten.copy_.default",
+    *map(str, IN_PLACE.values()),
+)
 
 _PLAIN_TYPES = {"Tensor", "int", "float", "complex", "number", "bool", "Device", "Generator"}
 # Text that only picks among fixed behaviours. Any other may be a file's name, as in `aten.from_file`.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from stretto.graph import aten, sizes
 from stretto.program import report, signature, steps, tree
 from stretto.targets import interface
-from stretto.targets.kernels.decoding import routing
+from stretto.targets.kernels.decoding import mixture
 from stretto.targets.pytorch import step as pytorch
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt import step as tensorrt
@@ -80,7 +80,8 @@ _TAGS: dict[str, tuple[type | int, str]] = {
     "While": (control.While, "body"),
     "WideMatMul": (layers.WideMatMul, ""),
     "Window": (layers.Window, "stride before after"),
-    "Mixture": (routing.Mixture, "gate"),
+    # A decoder's graph.
+    "Mixture": (mixture.Mixture, "gate"),
     # The trace. Loading does not import the compiler, so a number is the place of a class in its `TRACE_KINDS`.
     "Recipe": (0, "captured options aliases dropped viewed forms"),
     "Capture": (1, "paths refusals changes_python kept tested"),

@@ -16,8 +16,8 @@ from stretto.graph.experts import EXPERTS
 from stretto.graph.passes.experts import find_experts
 from stretto.graph.passes.schedule import fuse, optimize
 from stretto.targets.kernels.decoding.decoder import Decoder, read_decoder
+from stretto.targets.kernels.decoding.mixture import Mixture
 from stretto.targets.kernels.decoding.residents import with_residents
-from stretto.targets.kernels.decoding.routing import Mixture
 from stretto.targets.tensorrt.layers.dtypes import DType
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, needed_layers
 

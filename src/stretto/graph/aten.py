@@ -12,6 +12,7 @@ from stretto import compat
 from stretto.graph import sizes
 from stretto.graph.sizes import Condition, Expr, Point, Shape
 
+aten = torch.ops.aten
 COND = torch.ops.higher_order.cond
 """Its arguments are a bool or a tensor of one, the graphs for true and for false, and a list of their inputs."""
 WHILE_LOOP = torch.ops.higher_order.while_loop
@@ -19,6 +20,16 @@ WHILE_LOOP = torch.ops.higher_order.while_loop
 
 Update: TypeAlias = tuple[tuple[Any, ...], ...]
 """Calls, each an op and its arguments after the first. They take views of a tensor, and the last writes to its view."""
+IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}
+"""Besides `copy_`, the ops that an update may end with, by their pure twins."""
 
 
 @dataclass(eq=False)

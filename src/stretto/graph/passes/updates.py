@@ -14,22 +14,11 @@ from typing import Any
 import torch
 
 from stretto.graph import sizes
-from stretto.graph.aten import AtenGraph, Node, Update, Var, data_dependent_symbols, leaves
+from stretto.graph.aten import IN_PLACE, AtenGraph, Node, Update, Var, data_dependent_symbols, leaves
 from stretto.graph.passes.parts import VIEWS, read_in_parts
 from stretto.graph.patterns import Matcher
 
 aten = torch.ops.aten
-_BY_INDEX = {
-    aten.index_put.default: aten.index_put_.default,
-    aten.index_copy.default: aten.index_copy_.default,
-    aten.index_add.default: aten.index_add_.default,
-    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
-    aten.scatter.src: aten.scatter_.src,
-    aten.scatter.value: aten.scatter_.value,
-    aten.scatter_add.default: aten.scatter_add_.default,
-}
-WRITING = (aten.copy_.default, *_BY_INDEX.values())
-"""The ops that an update may end with."""
 BYTES_AN_UPDATE = 256 << 10
 """Each update launches kernels of its own, so a tensor that is small for its number of updates is copied whole."""
 MAX_UPDATES = 128
@@ -63,7 +52,7 @@ class _Finder:
         """Those that make `value` of the tensor that `is_old` recognises, if there are any such."""
         found: list[Update] = []
         while not is_old(value := self._plain(value)):
-            node = self._matcher.maker(value, *VIEWS, *_BY_INDEX, *self._undone)
+            node = self._matcher.maker(value, *VIEWS, *IN_PLACE, *self._undone)
             if not node or len(found) > MAX_UPDATES or not (last := self._last(node)):
                 return None
             self.passed.add(value)
@@ -75,8 +64,8 @@ class _Finder:
         if node.op in self._undone:
             return self._through(node)
         old, *rest = node.args[: len(node.args) - ("alpha" in node.named_args)]
-        if node.op in _BY_INDEX:
-            return (old, [((_BY_INDEX[node.op], *rest),)]) if _is_plain(node) else None
+        if node.op in IN_PLACE:
+            return (old, [((IN_PLACE[node.op], *rest),)]) if _is_plain(node) else None
         part, *place = rest
         if data_dependent_symbols(place) - data_dependent_symbols(part):  # The host would wait for the number.
             return None

@@ -5,9 +5,7 @@ What has a number for each expert is reduced along that row. What is smaller, as
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 from stretto.graph.experts import Gate
 from stretto.graph.sizes import exact_quotient
@@ -17,27 +15,13 @@ from stretto.targets.kernels.blocks.linears import Found
 from stretto.targets.kernels.blocks.reading import Reader
 from stretto.targets.kernels.blocks.values import Routed, Value
 from stretto.targets.kernels.blocks.weights import Resident
+from stretto.targets.kernels.decoding.mixture import Mixture
 from stretto.targets.tensorrt import layers
-from stretto.targets.tensorrt.layers import common_dtype, require
 from stretto.targets.tensorrt.layers.dtypes import FLOATS, DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Op, Tensor
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
 MAX_UNROLLED = 32
 _ALONG_AN_AXIS = (layers.TopK, layers.GatherElements, layers.ScatterElements, layers.Softmax, layers.Reduce)
-
-
-@dataclass(frozen=True)
-class Mixture(Op):
-    """`graph.experts.experts`, on the tokens, the choices, the shares, both weights, and both biases or neither."""
-
-    gate: tuple[Any, ...]
-
-    def infer(self, x: Tensor, choices: Tensor, shares: Tensor, up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
-        (experts, width, inner), parts = down.shape, 1 if Gate(*self.gate).layout == "plain" else 2
-        require(up.shape == (experts, parts * inner, x.shape[-1]), f"experts of {up.shape} and {down.shape}")
-        require([y.shape for y in biases] in ([], [up.shape[:2], down.shape[:2]]), "experts with other biases")
-        require(choices.shape == shares.shape == (*x.shape[:-1], choices.shape[-1]), f"choices of {choices.shape}")
-        return Tensor(common_dtype("experts", FLOATS, x, up, down, *biases), (*x.shape[:-1], width))
 
 
 def _at(index: Index, axis: int, number: int) -> Index:
