@@ -149,6 +149,14 @@ def test_a_model_that_differs_with_a_cache_keeps_its_own_code(factor, reason):
     assert reason in decoder_of(fast).reason
 
 
+def test_the_trial_finds_a_fault_that_only_padding_shows(monkeypatch):
+    real = building.Step.inputs
+    monkeypatch.setattr(building.Step, "inputs", lambda *args: [torch.ones_like(real(*args)[0]), *real(*args)[1:]])
+    fast, plain = accelerated()
+    same(fast, plain, **prompts(5, 2), **ALL)
+    assert "when it was tried, its logits had an error" in decoder_of(fast).reason
+
+
 def test_a_window_that_only_the_cache_keeps():
     """Llama's attention has no window, but transformers makes a cache that slides if the config names one."""
     fast, plain = accelerated(sliding_window=40)

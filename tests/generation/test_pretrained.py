@@ -8,6 +8,7 @@ import torch
 import transformers as T
 
 import stretto
+from benchmarks.generate import quantize
 from tests.generation.models import decoder_of
 from tests.harness import DEVICE
 
@@ -37,6 +38,14 @@ def test_text(name):
         for beams in (1, 3):
             given = tokenizer(texts, return_tensors="pt", padding=True).to(DEVICE)
             assert_equal(fast, plain, **given, max_new_tokens=32, num_beams=beams, do_sample=False)
+
+
+def test_the_trial_allows_for_a_token_that_magnifies_rounding():
+    """At one of the trial's tokens, this model's own cache is 41% off its float32 twin's."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    quantize(model := T.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16).to(DEVICE), 8)
+    stretto.accelerate(model).generate(torch.tensor([[5, 6]], device=DEVICE), max_new_tokens=1)
+    assert (decoder_of(model).compiled_calls, decoder_of(model).reason) == (1, "")
 
 
 def sound(seconds, pitch):
