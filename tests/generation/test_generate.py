@@ -178,6 +178,19 @@ def test_a_cache_does_not_hold_the_token_that_ended_the_text(pair):
     assert lengths == [result.shape[1] - 1] * 2 and result.shape[1] < 99
 
 
+def test_a_processor_may_look_at_the_cache(pair):
+    seen = []
+    for model in pair("mistral"):
+        cache = T.DynamicCache(config=model.config)
+
+        def look(tokens, scores, cache=cache):
+            seen.append((cache.get_seq_length(), isinstance(cache.layers[0], T.cache_utils.DynamicSlidingWindowLayer)))
+            return scores
+
+        model.generate(**prompts(4), max_new_tokens=3, logits_processor=[look], **{CACHE: cache})
+    assert seen == [(4, True), (5, True), (6, True)] * 2
+
+
 def test_a_cache_that_was_returned_is_not_overwritten(pair):
     fast, _ = pair("llama")
     first = fast.generate(**prompts(4), max_new_tokens=3, return_dict_in_generate=True)[CACHE]

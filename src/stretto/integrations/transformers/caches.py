@@ -30,6 +30,11 @@ class _LentLayer:
     def __init__(self, loan: "Loan", real: Any, is_own: bool, is_first: bool) -> None:
         self._loan, self.real, self._is_own, self._is_first = loan, real, is_own, is_first
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`, by which a cache tells its layers of attention from others."""
+        return type(self.real)
+
     def __getattr__(self, name: str) -> Any:
         if name not in _FACTS:
             self._loan.end()
