@@ -15,7 +15,6 @@ import statistics
 import string
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,7 +26,7 @@ from PIL import Image
 
 import stretto
 from benchmarks.timing import DEVICE, GPU, platform, relative_error, synchronize
-from benchmarks.workers import workers
+from benchmarks.workers import measured
 
 DTYPE = torch.float16 if GPU else torch.float32
 WORDS = [a + b + c for a in string.ascii_lowercase for b in "aeiou" for c in string.ascii_lowercase]
@@ -189,24 +188,18 @@ def main():
         parser.error(f"there is no application called {', '.join(unknown)}")
     contenders = list(CONTENDERS) if options.against is None else ["eager", *options.against, "stretto"]
     rows, outputs, notes = list(itertools.product(options.names or APPLICATIONS, contenders)), {}, []
-    with ThreadPoolExecutor(len(rows)) as pool, workers() as start:
-        running = [start(", ".join(row), partial(Contender, *row, options.tiny)) for row in rows]
-        for worker in running:
-            worker.wait()
-        readiness = list(pool.map(lambda worker: worker.ask("prepare", seconds=options.patience), running))
-        print("\n| Application | Contender | Ready, s | New requests, ms | Repeated, ms | Difference from eager |")
-        print("| --- " * 6 + "|", flush=True)
-        for (name, contender), worker, ready in zip(rows, running, readiness, strict=True):
-            figures = worker.ask("measure", seconds=options.patience)
-            worker.close()
-            if not figures:
-                print(f"| {name} | {contender} | Its {worker.failure}. | | | |", flush=True)
-                continue
-            first, again, output, note = figures
-            ours = outputs[name, contender] = torch.from_numpy(output)
-            error = f"{relative_error(ours, outputs[name, 'eager']):.1e}" if (name, "eager") in outputs else ""
-            print(f"| {name} | {contender} | {ready:.0f} | {first:.2f} | {again:.2f} | {error} |", flush=True)
-            notes += [f"\n{name}: {APPLICATIONS[name].__doc__}\n{note}"] * bool(note)
+    makers = {", ".join(row): partial(Contender, *row, options.tiny) for row in rows}
+    print("\n| Application | Contender | Ready, s | New requests, ms | Repeated, ms | Difference from eager |")
+    print("| --- " * 6 + "|", flush=True)
+    for (name, contender), (worker, ready, figures) in zip(rows, measured(makers, options.patience), strict=True):
+        if not figures:
+            print(f"| {name} | {contender} | Its {worker.failure}. | | | |", flush=True)
+            continue
+        first, again, output, note = figures
+        ours = outputs[name, contender] = torch.from_numpy(output)
+        error = f"{relative_error(ours, outputs[name, 'eager']):.1e}" if (name, "eager") in outputs else ""
+        print(f"| {name} | {contender} | {ready:.0f} | {first:.2f} | {again:.2f} | {error} |", flush=True)
+        notes += [f"\n{name}: {APPLICATIONS[name].__doc__}\n{note}"] * bool(note)
     print(*notes, platform(), sep="\n")
 
 

@@ -8,7 +8,6 @@ step's logits against float32. Each contender fills its own cache, a token at a 
 
 import argparse
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -17,7 +16,7 @@ from transformers.integrations.executorch import TorchExportableModuleWithStatic
 import stretto
 from benchmarks.generate import llama
 from benchmarks.timing import DEVICE, latency, platform, relative_error
-from benchmarks.workers import workers
+from benchmarks.workers import measured
 
 USED = 200
 CONTENDERS = {
@@ -68,17 +67,11 @@ def main():
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     rows = list(itertools.product(options.rooms, CONTENDERS))
-    with ThreadPoolExecutor(len(rows)) as pool, workers() as start:
-        running = [start(f"{room}, {name}", partial(Contender, room, name, options.tiny)) for room, name in rows]
-        for worker in running:
-            worker.wait()
-        list(pool.map(lambda worker: worker.ask("prepare", seconds=options.patience), running))
-        print("\n| Room | Contender | A step, ms | Error |\n" + "| --- " * 4 + "|")
-        for (room, name), worker in zip(rows, running, strict=True):
-            figures = worker.ask("measure", seconds=options.patience)
-            worker.close()
-            cells = f"{figures[0]:.3f} | {figures[1]:.1e}" if figures else f"Its {worker.failure}. |"
-            print(f"| {room} | {name} | {cells} |", flush=True)
+    makers = {f"{room}, {name}": partial(Contender, room, name, options.tiny) for room, name in rows}
+    print("\n| Room | Contender | A step, ms | Error |\n" + "| --- " * 4 + "|")
+    for (room, name), (worker, _, figures) in zip(rows, measured(makers, options.patience), strict=True):
+        cells = f"{figures[0]:.3f} | {figures[1]:.1e}" if figures else f"Its {worker.failure}. |"
+        print(f"| {room} | {name} | {cells} |", flush=True)
     print(platform())
 
 

@@ -13,7 +13,6 @@ import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,7 @@ import transformers
 
 import stretto
 from benchmarks.timing import DEVICE, GPU, gpu_mebibytes, platform, timed
-from benchmarks.workers import workers
+from benchmarks.workers import measured
 
 DTYPE = torch.float16 if GPU else torch.float32
 CALLS = 5
@@ -175,22 +174,16 @@ def main():
     peers, notes = [*["eager"] * options.eager, "compiled"], []
     rows = {name: replace(row, new=min(row.new, 4)) if options.tiny else row for name, row in ROWS.items()}
     entries = [(name, x) for name in options.names or ROWS for x in [*peers * ROWS[name].has_peer, "stretto"]]
-    with ThreadPoolExecutor(len(entries)) as pool, workers() as start:
-        running = [start(f"{name}, {x}", partial(Contender, rows[name], x, options.tiny)) for name, x in entries]
-        for worker in running:
-            worker.wait()
-        readiness = list(pool.map(lambda worker: worker.ask("prepare", seconds=options.patience), running))
-        print("\n| Row | Contender | Ready, s | A call, ms | For each new token, ms | Agrees |\n" + "| --- " * 6 + "|")
-        for (name, contender), worker, ready in zip(entries, running, readiness, strict=True):
-            figures = worker.ask("measure", seconds=options.patience)
-            worker.close()
-            if not figures:
-                print(f"| {name} | {contender} | Its {worker.failure}. | | | |", flush=True)
-                continue
-            call, agrees, note = figures
-            each = call / rows[name].new
-            print(f"| {name} | {contender} | {ready:.0f} | {call:.1f} | {each:.3f} | {agrees:.1%} |", flush=True)
-            notes += [f"\n{name}:\n{note}"] * bool(note)
+    makers = {f"{name}, {x}": partial(Contender, rows[name], x, options.tiny) for name, x in entries}
+    print("\n| Row | Contender | Ready, s | A call, ms | For each new token, ms | Agrees |\n" + "| --- " * 6 + "|")
+    for (name, contender), (worker, ready, figures) in zip(entries, measured(makers, options.patience), strict=True):
+        if not figures:
+            print(f"| {name} | {contender} | Its {worker.failure}. | | | |", flush=True)
+            continue
+        call, agrees, note = figures
+        each = call / rows[name].new
+        print(f"| {name} | {contender} | {ready:.0f} | {call:.1f} | {each:.3f} | {agrees:.1%} |", flush=True)
+        notes += [f"\n{name}:\n{note}"] * bool(note)
     if GPU:
         from benchmarks.products_alone import milliseconds
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -134,3 +135,19 @@ def workers():
             return stack.enter_context(contextlib.closing(Worker(label, make, cache or tempfile.mkdtemp(dir=root))))
 
         yield start
+
+
+def measured(makers, seconds):
+    """Starts a worker for each label, and has all `prepare` side by side. Then each must `measure` alone, and ends.
+
+    Gives each worker with both of its answers, which are None if it has failed.
+    """
+    with ThreadPoolExecutor(len(makers)) as pool, workers() as start:
+        running = [start(label, make) for label, make in makers.items()]
+        for worker in running:
+            worker.wait()
+        readiness = list(pool.map(lambda worker: worker.ask("prepare", seconds=seconds), running))
+        for worker, ready in zip(running, readiness, strict=True):
+            figures = worker.ask("measure", seconds=seconds)
+            worker.close()
+            yield worker, ready, figures

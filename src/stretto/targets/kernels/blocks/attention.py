@@ -11,6 +11,21 @@ from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Table, 
 from stretto.targets.kernels.kernel import Launch
 
 
+def lanes_of(attention: Attention) -> int:
+    return next_power_of_two(max(attention.size, 16))
+
+
+def start_softmax(writer: Writer, attention: Attention, tile: AttentionTile, masks: dict[str, str]) -> None:
+    """Waits for the queries `q`, and starts `highest`, `total` and `mixed`."""
+    writer.wait([attention.queries], scope := Scope(attention.width, masks, head_size=attention.size))
+    queries = writer.value(attention.queries, scope)
+    writer.add(f"""
+        q = tl.where(live & inside, {queries}, 0.0).to({TYPES[attention.dtype][1]})
+        highest, total = tl.full(({tile.queries},), -float('inf'), tl.float32), tl.zeros(({tile.queries},), tl.float32)
+        mixed = tl.zeros(({tile.queries}, {lanes_of(attention)}), tl.float32)
+    """)
+
+
 def add_to_softmax(writer: Writer, attention: Attention, is_masked: bool) -> None:
     """Takes `scores` and their values `v` into `highest`, `total` and `mixed`."""
     # A mask may hold numbers so large that multiplying them first would round their difference far from zero.
@@ -30,7 +45,7 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
     """One loop, from the first of `keys` to the second. Unless it `masks_keys`, all of them are there and open."""
     attention = operation.core
     assert isinstance(attention, Attention)
-    ragged = {"column": "inside"} if next_power_of_two(max(attention.size, 16)) != attention.size else {}
+    ragged = {"column": "inside"} if lanes_of(attention) != attention.size else {}
     writer.add(f"for left in range({keys}, {tile.keys}):")
     writer.depth += 1
     writer.add(f"""
@@ -64,7 +79,7 @@ def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -
     attention = operation.core
     assert isinstance(attention, Attention)
     setting, size, heads = writer.setting, attention.size, attention.width // attention.size
-    lanes, blocks = next_power_of_two(max(size, 16)), math.ceil(setting.length / tile.queries)
+    lanes, blocks = lanes_of(attention), math.ceil(setting.length / tile.queries)
     count = writer.integer(blocks)
     # The last queries of a causal sequence take longest, so they start first.
     writer.add(f"""
@@ -100,14 +115,8 @@ def write_attention(writer: Writer, operation: Operation, tile: AttentionTile) -
             clear = tl.maximum(begin, tl.minimum(clear, end + {tile.keys - 1}))
         """)
     masks = {"column": "inside"} if lanes != size else {}
-    writer.wait([attention.queries], scope := Scope(attention.width, masks, head_size=size))
-    queries = writer.value(attention.queries, scope)
-    writer.add(f"""
-        q = tl.where(live & inside, {queries}, 0.0).to({TYPES[attention.dtype][1]})
-        highest, total = tl.full(({tile.queries},), -float('inf'), tl.float32), tl.zeros(({tile.queries},), tl.float32)
-        mixed = tl.zeros(({tile.queries}, {lanes}), tl.float32)
-        edge = clear // {tile.keys} * {tile.keys}
-    """)
+    start_softmax(writer, attention, tile, masks)
+    writer.add(f"edge = clear // {tile.keys} * {tile.keys}")
     is_even = not (setting.is_packed or setting.masks or attention.causal or setting.length % tile.keys)
     if tile.two_loops and not is_even:
         _write_keys(writer, operation, tile, "begin, edge", masks_keys=False)

@@ -202,11 +202,17 @@ class Reader:
             x, start = pieces[number]
             return self.value(x, (*index[:axis], within._replace(offset=within.offset + start), *index[axis + 1 :]))
 
-        def choose(other: Value, number: int) -> Value:
-            chosen = self._value("is", detail=(which, number), dtype=DType.BOOL)
-            return self._value("select", chosen, read(number), other, dtype=layer.outputs[0].dtype)
+        return self._picked(which, {number: read(number) for number in numbers}, layer.outputs[0].dtype)
 
-        return reduce(choose, numbers[1:], read(numbers[0]))
+    def _picked(self, at: Position, values: Mapping[int, Value], dtype: str) -> Value:
+        """The value for the number that the position has."""
+
+        def pick(other: Value, number: int) -> Value:
+            chosen = self._value("is", detail=(at, number), dtype=DType.BOOL)
+            return self._value("select", chosen, values[number], other, dtype=dtype)
+
+        first, *rest = values
+        return reduce(pick, rest, values[first])
 
     def _along(self, x: Tensor, axes: Collection[int], index: Index) -> tuple[Value, int]:
         """`x`, with the lowest digit of the column running over `axes`; and how many elements those have."""

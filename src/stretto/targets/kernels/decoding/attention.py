@@ -2,21 +2,17 @@
 
 import math
 
-from stretto.targets.kernels.blocks.attention import add_to_softmax
+from stretto.targets.kernels.blocks.attention import add_to_softmax, lanes_of, start_softmax
 from stretto.targets.kernels.blocks.schedule import Operation
 from stretto.targets.kernels.blocks.tiles import AttentionTile
 from stretto.targets.kernels.blocks.values import Attention, walk
-from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Writer, dot, next_power_of_two
+from stretto.targets.kernels.blocks.writing import LOG2_E, Scope, Writer, dot
 from stretto.targets.kernels.decoding.decoder import Decoder
 from stretto.targets.kernels.decoding.tables import Shared, read_step
 from stretto.targets.kernels.kernel import Launch
 
 LEAST_TILES = 2
 """Of keys, for each of the programs that share a head."""
-
-
-def lanes_of(attention: Attention) -> int:
-    return next_power_of_two(max(attention.size, 16))
 
 
 def _write_keys(writer: Writer, attention: Attention, tile: AttentionTile, is_own: bool) -> None:
@@ -101,13 +97,7 @@ def write_attention(
         column, inside = origin + lane, lane < {size}
     """)
     masks = {"column": "inside"} if lanes != size else {}
-    writer.wait([attention.queries], scope := Scope(attention.width, masks, head_size=size))
-    queries = writer.value(attention.queries, scope)
-    writer.add(f"""
-        q = tl.where(live & inside, {queries}, 0.0).to({TYPES[attention.dtype][1]})
-        highest, total = tl.full(({tile.queries},), -float('inf'), tl.float32), tl.zeros(({tile.queries},), tl.float32)
-        mixed = tl.zeros(({tile.queries}, {lanes}), tl.float32)
-    """)
+    start_softmax(writer, attention, tile, masks)
     _write_keys(writer, attention, tile, attention in decoder.own)
     if shares > 1:
         _join_shares(writer, heads, lanes, shares)

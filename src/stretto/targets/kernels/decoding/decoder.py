@@ -6,10 +6,7 @@ from itertools import compress
 
 from stretto.errors import StrettoError
 from stretto.targets.kernels.blocks.claims import downstream, made_of, read_all
-from stretto.targets.kernels.blocks.indices import (
-    Unclaimed,
-    fixed,
-)
+from stretto.targets.kernels.blocks.indices import Unclaimed, fixed
 from stretto.targets.kernels.blocks.reading import Reader
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation, schedule
 from stretto.targets.kernels.blocks.values import Attention, Output, Stack, variables

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from stretto.targets.kernels.blocks.attention import lanes_of
 from stretto.targets.kernels.blocks.operations import Operations, Tile, aligned
 from stretto.targets.kernels.blocks.products import write_product
 from stretto.targets.kernels.blocks.rows import write_rows
@@ -13,7 +14,7 @@ from stretto.targets.kernels.blocks.schedule import Buffer, Operation
 from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile, VectorTile, product_tiles
 from stretto.targets.kernels.blocks.values import Attention, Count, Output, Product, Routed
 from stretto.targets.kernels.blocks.writing import MAX_PARTS, Setting, Table, Writer
-from stretto.targets.kernels.decoding.attention import lanes_of, write_attention
+from stretto.targets.kernels.decoding.attention import write_attention
 from stretto.targets.kernels.decoding.decoder import Decoder
 from stretto.targets.kernels.decoding.experts import expert_tiles, write_grouped, write_sort
 from stretto.targets.kernels.decoding.tables import Shared, write_tables

@@ -55,14 +55,6 @@ class RoutingReader(Reader):
     def _equal(self, a: Value, b: Value) -> Value:
         return self._value("equal", self._float(a), self._float(b), dtype=DType.BOOL)
 
-    def _picked(self, at: Position, values: Mapping[int, Value]) -> Value:
-        def pick(other: Value, number: int) -> Value:
-            chosen = self._value("is", detail=(at, number), dtype=DType.BOOL)
-            return self._value("select", chosen, values[number], other, dtype=other.dtype)
-
-        first, *rest = values
-        return reduce(pick, rest, values[first])
-
     def _folded(self, function: str, values: Sequence[Value]) -> Value:
         if not (half := len(values) // 2):
             return values[0]
@@ -106,7 +98,7 @@ class RoutingReader(Reader):
             column, tokens = index[axis].only("c", index[axis].offset), index[axis].only("bs")
             claim_if(len(numbers := range(fixed(column.offset), fixed(column.largest) + 1)) <= MAX_UNROLLED)
             each = {n: (*index[:axis], tokens._replace(offset=n), *index[axis + 1 :]) for n in numbers}
-            return self._picked(column, {n: self.value(tensor, at) for n, at in each.items()})
+            return self._picked(column, {n: self.value(tensor, at) for n, at in each.items()}, tensor.dtype)
         match op:
             case layers.TopK(_, axis, True):
                 return self._ranked(x, axis, index)[layer.outputs.index(tensor)]
@@ -146,7 +138,7 @@ class RoutingReader(Reader):
         tokens = self._stored(self.value(x, (*index[:-1], whole("c", depth))), depth, x.dtype)
         both = [self.value(y, _at(index, x.rank - 1, n)) for y in (choices, shares) for n in range(chosen)]
         columns = math.ceil(len(both) / experts) * experts  # The kernel must span the scores.
-        picked = self._picked(whole("c", columns), dict(enumerate(map(self._float, both))))
+        picked = self._picked(whole("c", columns), dict(enumerate(map(self._float, both))), DType.FLOAT32)
         routing, stage = self._stored(picked, columns, DType.FLOAT32), partial(self._matrix, Routed, experts, chosen)
         # A buffer has 128 rows at least, so each expert's start fits after the sorted entries.
         order = stage((routing,), chosen + experts // 128 + 1, DType.INT32)
