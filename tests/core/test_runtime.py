@@ -250,6 +250,41 @@ def test_a_call_with_fallbacks_and_updates_is_one_graph_launch(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shapes", [None, ["n=1..40,6", "n,6"]])
+def test_several_steps_are_one_graph_launch_at_new_addresses_too(shapes, monkeypatch):
+    def model(x, y):
+        return torch.softmax(x * 2, 1) - y
+
+    fast = stretto.compile(Fn(model), (sample(5, 6), sample(5, 6)), shapes=shapes, in_pytorch=["aten.softmax"])
+    launches, kept = count_launches(monkeypatch), []
+    calls = [
+        (lambda x, y: ((x, x), {}), 2),  # Which of the two is which cannot be learnt from this one.
+        (lambda x, y: ((x, y), {}), 1),
+        (lambda x, y: ((y, y), {}), 1),
+        (lambda x, y: ((), {"y": y, "x": x}), 1),
+        (lambda x, y: ((x.T.contiguous().T, y), {}), 2),
+    ]
+    for call, expected in calls:
+        for _ in range(6):
+            launches.clear()
+            kept.append(pair := (sample(5, 6).cuda(), sample(5, 6).cuda()))
+            kept.append(given := call(*pair))
+            assert_same(fast(*given[0], **given[1]), model(*given[0], **given[1]))
+        assert len(launches) == expected
+
+
+@pytest.mark.gpu
+def test_inputs_at_new_addresses_are_still_written():
+    def model(x, total):
+        return torch.softmax(total.add_(x) * 2, 1) + 1
+
+    fast = stretto.compile(Fn(model), (sample(5, 6), sample(5, 6)), in_pytorch=["aten.softmax"])
+    for x, total in [(sample(5, 6).cuda(), sample(5, 6).cuda()) for _ in range(8)]:
+        expected = total.clone()
+        assert_same((fast(x, total), total), (model(x, expected), expected))
+
+
+@pytest.mark.gpu
 def test_a_fallback_that_waits_for_the_gpu_is_not_recorded():
     def model(x):
         return torch.linalg.inv(x + 4 * torch.eye(5, device=x.device)) + 1

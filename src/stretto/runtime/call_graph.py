@@ -1,21 +1,23 @@
-"""A whole call as one CUDA graph, for inputs that keep coming at the same addresses.
+"""A whole call as one CUDA graph, which holds the ops left to PyTorch too.
 
-PyTorch's allocator hands out the same few blocks again and again, so most serving loops do that.
-The graph reads the caller's tensors where they lie, and holds the ops left to PyTorch too.
+PyTorch's allocator hands out the same few blocks again and again, so in most serving loops the graph can read the
+caller's tensors where they lie. If only their layout repeats, it reads copies of them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from stretto import compat
 from stretto.program.tree import Tree
-from stretto.runtime.cuda_graph import CudaGraph
+from stretto.runtime.cuda_graph import CudaGraph, copy_bytes
 from stretto.runtime.workspace import Workspace
 
 PATIENCE, WITHIN = 3, 8
 """A call is recorded once it has come so many times before, each within so many calls of the last."""
+MAX_COPIED = 4 << 20
+"""The bytes of inputs that a graph may keep copies of."""
 
 
 def layout_of(args: Iterable[Any], kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> tuple[Any, ...] | None:
@@ -40,20 +42,36 @@ def layout_of(args: Iterable[Any], kwargs: dict[str, Any], tensors: list[torch.T
     return tuple(key)
 
 
+def can_copy(tensors: Sequence[torch.Tensor], leaves: Sequence[Any]) -> bool:
+    """Whether copies of the bytes of a call's tensors can stand for those among its leaves."""
+    given = set(map(id, tensors))
+    return (
+        len(given) == len(tensors)
+        and given == {id(x) for x in leaves if isinstance(x, torch.Tensor)}
+        and all(x.is_contiguous() and x.numel() and not x.is_neg() and not x.is_conj() for x in tensors)
+        and sum(x.nbytes for x in tensors) <= MAX_COPIED
+    )
+
+
 class CallGraph:
-    def __init__(self, run: Callable[[], list[Any]], tree: Tree, workspace: Workspace) -> None:
-        """Record `run`, which gives the leaves of `tree`."""
-        self._tree = tree
+    def __init__(
+        self, run: Callable[[], list[Any]], tree: Tree, workspace: Workspace, copies: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """Record `run`, which gives the leaves of `tree`. It may read `copies` in place of the call's tensors."""
+        self._tree, self._copies = tree, copies
         self._outputs: list[Any] = []
         already = len(workspace.pinned)
         try:
             with compat.private_pool(workspace.index, workspace.pool, owner=workspace):
-                self.graph = CudaGraph(lambda: self._outputs.extend(run()), workspace.capture_stream)
+                self._graph = CudaGraph(lambda: self._outputs.extend(run()), workspace.capture_stream)
         finally:
             self._pinned, workspace.pinned[already:] = workspace.pinned[already:], []
         self._tensors = {id(x): x for x in self._outputs if isinstance(x, torch.Tensor)}
 
-    def results(self) -> Any:
-        """After a launch: copies of the outputs, which the workspace's next graph may overwrite."""
-        copies = {key: x.clone() for key, x in self._tensors.items()}
-        return self._tree.build(iter([copies.get(id(x), x) for x in self._outputs]))
+    def __call__(self, tensors: Sequence[torch.Tensor], stream: int) -> Any:
+        """The result has clones of the outputs, which the workspace's next graph may overwrite."""
+        for copy, x in zip(self._copies, tensors, strict=False):
+            copy_bytes(copy.data_ptr(), x.data_ptr(), x.nbytes, stream)
+        self._graph.launch(stream)
+        clones = {key: x.clone() for key, x in self._tensors.items()}
+        return self._tree.build(iter([clones.get(id(x), x) for x in self._outputs]))

@@ -10,8 +10,9 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.program.signature import Signature
+from stretto.program.steps import Variant
 from stretto.runtime.arguments import take_apart
-from stretto.runtime.call_graph import PATIENCE, WITHIN, CallGraph, layout_of
+from stretto.runtime.call_graph import PATIENCE, WITHIN, CallGraph, can_copy, layout_of
 from stretto.runtime.direct_call import DirectCall, only_engine
 from stretto.runtime.engine import Engine
 from stretto.runtime.executor import Executor
@@ -67,16 +68,16 @@ class Replays:
     def run(self, given: Given, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
         """The result, if there is a quick way. After the launch, the host's work overlaps the GPU's."""
         workspace = self._workspace
-        if found := workspace.graphs.get(given.addresses):
-            recorded, binding, tables = found
-            recorded.graph.launch(workspace.join())
-            result = recorded.results()
-        elif known := self._direct.get(given.layout):
+        known = self._direct.get(given.layout)
+        if found := workspace.graphs.get(given.addresses) or (not known and workspace.graphs.get(given.layout)):
+            graph, binding, tables = found
+            result = graph(given.tensors, workspace.join())
+        elif known:
             direct, binding, tables = known
             workspace.join()
             outputs = direct(given.tensors, binding.point)
-            if self._earns_graph(given, binding):
-                self._record(given, binding, take_apart(self._signature.flatten(args, kwargs))[0], outputs)
+            if self._earns_graph(given.addresses, binding):
+                self._record(given.addresses, binding, take_apart(self._signature.flatten(args, kwargs))[0], outputs)
             result = direct.variant.tree.build(iter(outputs))
         else:
             return None
@@ -94,8 +95,15 @@ class Replays:
                 if len(self._direct) >= MAX_DIRECT:
                     self._direct.clear()
                 self._direct[given.layout] = direct, binding, self._tables(binding)
-        if self._earns_graph(given, binding):
-            self._record(given, binding, leaves, outputs)
+        if self._earns_graph(given.addresses, binding):
+            self._record(given.addresses, binding, leaves, outputs)
+        elif self._takes_copies(variant, given, leaves) and self._earns_graph(given.layout, binding):
+            self._record(given.layout, binding, leaves, outputs, copied=given.tensors)
+
+    def _takes_copies(self, variant: Variant, given: Given, leaves: list[Any]) -> bool:
+        """Whether a graph on copies of the inputs would save launches, and mean the same."""
+        only_reads = set(variant.writes) <= set(variant.state) and not self._signature.distinct
+        return len(variant.steps) > 1 and only_reads and can_copy(given.tensors, leaves)
 
     def _tables(self, binding: Binding) -> list[tuple[BucketTable, bool]]:
         """Those that count a call, each with whether it has a bucket for it."""
@@ -103,12 +111,15 @@ class Replays:
         tables = [self._engines[step].table for step in steps if step.graph.dynamic]
         return [(table, bool(table.find(binding.point))) for table in tables]
 
-    def _earns_graph(self, given: Given, binding: Binding) -> bool:
-        binding.recordable = binding.recordable and self._executors[binding.variant].recordable
-        within = WITHIN * max(1, len(self._engines))
-        return binding.recordable and self._workspace.graphs.admits(given.addresses, PATIENCE, within)
+    def _earns_graph(self, key: object, binding: Binding) -> bool:
+        executor = self._executors[binding.variant]
+        binding.recordable = binding.recordable and executor.recordable
+        within = WITHIN * len(executor.variant.steps)  # A call of several steps misses the cache several times.
+        return binding.recordable and self._workspace.graphs.admits(key, PATIENCE, within)
 
-    def _record(self, given: Given, binding: Binding, leaves: list[Any], outputs: list[Any]) -> None:
+    def _record(
+        self, key: object, binding: Binding, leaves: list[Any], outputs: list[Any], copied: Sequence[torch.Tensor] = ()
+    ) -> None:
         workspace, executor = self._workspace, self._executors[binding.variant]
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         # A graph would have to keep an input alive to return it, or a view of it.
@@ -118,8 +129,10 @@ class Replays:
             binding.recordable = False
             return
         try:
-            graph = CallGraph(partial(executor, leaves, binding.point, binding.key), executor.variant.tree, workspace)
+            copies = {id(x): torch.empty_like(x) for x in copied}
+            run = partial(executor, [copies.get(id(x), x) for x in leaves], binding.point, binding.key)
+            graph = CallGraph(run, executor.variant.tree, workspace, list(copies.values()))
         except (RuntimeError, StrettoError):  # A step waits for the GPU, which no graph can hold.
             binding.recordable = False
             return
-        workspace.graphs.put(given.addresses, (graph, binding, self._tables(binding)))
+        workspace.graphs.put(key, (graph, binding, self._tables(binding)))
