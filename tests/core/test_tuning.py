@@ -62,7 +62,7 @@ def test_the_winner_is_kept_in_the_cache_the_file_and_a_swap(mixed, monkeypatch)
     monkeypatch.setattr(tuning, "MIN_GAIN", -1e9)  # Then something wins, however the timings fall.
     fast = stretto.compile(model, x, tune=True)
     *tried, verdict = fast.report.notes
-    assert sum(note.endswith(" time") for note in tried) == len(tried) == 7 + 3 + 1
+    assert sum(note.endswith(" time") for note in tried) == len(tried) == 8 + 3 + 1
     assert verdict.startswith("Tuned: ") and "defaults" not in verdict
     monkeypatch.delattr(tuning, "_search")
     assert stretto.compile(model, x, tune=True).report.notes == fast.report.notes
