@@ -1,4 +1,4 @@
-"""Compiles a model and runs its blocks on the kernels: on the GPU, or with none in Triton's interpreter."""
+"""Compiles a model and runs it on the kernels: on the GPU, or with none in Triton's interpreter."""
 
 import copy
 import math
@@ -11,7 +11,8 @@ from stretto.runtime import bucketing, choosing
 from stretto.runtime.trial import relative_error
 from stretto.targets.kernels.blocks import bucket, claims, tiles
 from stretto.targets.kernels.blocks.tiles import LIBRARY, AttentionTile, ProductTile
-from stretto.targets.kernels.blocks.values import Stack
+from stretto.targets.kernels.parts import split
+from stretto.targets.tensorrt.layers.graph import Graph
 from tests.harness import DEVICE, GPU
 from tests.kernels.stacks import run_parts
 from tests.spoiling import spoiled_padding
@@ -42,7 +43,7 @@ class OnKernels:
         self.fast = stretto.compile(model, args, **options)
         self.program = runner_of(self.fast).program
         (self.step,) = self.program.variants[0].steps
-        self.stacks = [part for part in claims.split(self.step.graph) if isinstance(part, Stack)]
+        self.stacks = [part for part in split(self.step.graph) if not isinstance(part, Graph)]
         self.rows = None
         """How many each stack worked on in the last call. Only the interpreter tells."""
 

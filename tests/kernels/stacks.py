@@ -8,12 +8,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.graph.sizes import evaluate, evaluate_shape
 from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket
-from stretto.targets.kernels.blocks.claims import split
 from stretto.targets.kernels.blocks.values import Stack
 from stretto.targets.kernels.blocks.weights import DTYPES, Packed, laid_out
 from stretto.targets.kernels.blocks.writing import Table
 from stretto.targets.kernels.compiling import function_of
+from stretto.targets.kernels.convolutions.claims import Network
+from stretto.targets.kernels.convolutions.filters import Filters
+from stretto.targets.kernels.convolutions.network import NetworkOnGpu
 from stretto.targets.kernels.kernel import ITEM_BYTES, Clear, Launch, Pointer, Tiled
+from stretto.targets.kernels.parts import split
 from stretto.targets.tensorrt import reference
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.padding.capacity import ranged_symbols, true_sizes
@@ -24,6 +27,8 @@ PROCESSORS = 132
 
 def in_bucket(stack, graph, capability=0, skips_padding=False):
     """The bucket for the graph's whole range."""
+    if isinstance(stack, Network):
+        return NetworkOnGpu(stack, capability, PROCESSORS)
     true = true_sizes(graph)
     ranges = tuple((symbol.name, symbol.low, symbol.high) for symbol in ranged_symbols(true))
     return BlocksInBucket(Blocks(stack, skips_padding), ranges, true, capability, PROCESSORS)
@@ -44,20 +49,21 @@ def _corner(x, shape):
 
 def _run_stack(bucket, chosen, values, point, true):
     """Returns how many rows it worked on."""
-    stack, scratch = bucket.blocks.stack, _spoiled(bucket.scratch_bytes)
+    scratch = _spoiled(bucket.scratch_bytes)
     memory = {key: scratch[offset:-2] for key, offset in bucket.offsets.items()}
     memory[Table.SIZES] = torch.tensor([evaluate(size, point) for size in true], dtype=torch.int64).view(torch.uint8)
-    for tensor in (*stack.inputs, *(output.tensor for output in stack.outputs)):
+    for tensor in (*bucket.inputs, *bucket.outputs):
         shape = bucket.shape_of(tensor)
         memory[tensor] = _spoiled(size := math.prod(shape) * ITEM_BYTES[tensor.dtype])[:size]
         inner = _corner(
             memory[tensor].view(getattr(torch, tensor.dtype)).view(shape), evaluate_shape(tensor.shape, point)
         )
-        values[tensor] = inner.copy_(values[tensor]) if tensor in stack.inputs else inner
+        values[tensor] = inner.copy_(values[tensor]) if tensor in bucket.inputs else inner
 
     def typed(x):
-        if isinstance(x.memory, Packed | Constant) and x.memory not in memory:
-            memory[x.memory] = laid_out(x.memory, torch.device("cpu")).flatten().view(torch.uint8)
+        if isinstance(x.memory, Packed | Constant | Filters) and x.memory not in memory:
+            make = Filters.laid_out if isinstance(x.memory, Filters) else laid_out
+            memory[x.memory] = make(x.memory, torch.device("cpu")).flatten().view(torch.uint8)
         flat = memory[x.memory].view(dtype_named(x.dtype))
         return flat[x.offset :] if isinstance(x, Pointer) else flat[: x.rows * x.columns].view(x.rows, x.columns)
 
@@ -84,7 +90,7 @@ def run_parts(graph, inputs, point, skips_padding=False):
     """The graph's outputs, and the rows that each stack worked on."""
     values, rows = dict(zip(graph.inputs, inputs, strict=True)), []
     for part in split(graph):
-        if isinstance(part, Stack):
+        if isinstance(part, Stack | Network):
             bucket = in_bucket(part, graph, skips_padding=skips_padding)
             chosen = [choices[0] for choices in bucket.choices]
             rows.append(_run_stack(bucket, chosen, values, point, true_sizes(graph)))

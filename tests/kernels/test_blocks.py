@@ -141,17 +141,23 @@ PRODUCT_TILES = [
     ProductTile(128, 128, 128, 4, 3, 1, "stores"),
     ProductTile(128, 256, 128, 8, 3, 1, "loops"),
 ]
+ATTENTION_TILES = (
+    AttentionTile(32, 128, 4, 2, False),
+    AttentionTile(64, 64, 4, 2),
+    AttentionTile(64, 64, 4, 3, copies=True),
+)
 WIDE = {"hidden_size": 512, "intermediate_size": 144, "head_dim": 128, "num_attention_heads": 4}
 
 
 @pytest.mark.parametrize(
     ("product", "attention"),
-    list(zip(PRODUCT_TILES, [AttentionTile(32, 128, 4, 2, False), AttentionTile(64, 64, 4, 2)] * 3, strict=True)),
+    list(zip(PRODUCT_TILES, ATTENTION_TILES * 2, strict=True)),
     ids=lambda tile: getattr(tile, "mode", ""),
 )
 def test_each_kind_of_tile(product, attention, monkeypatch):
-    if GPU and product.mode not in ("pointers", "cuBLASLt") and torch.cuda.get_device_capability()[0] not in (9, 10):
-        product = product._replace(mode="pointers", stages=2)
+    if GPU and torch.cuda.get_device_capability()[0] not in (9, 10):
+        product = product if product == LIBRARY else product._replace(mode="pointers", stages=2)
+        attention = attention._replace(copies=False)
     use_tiles(monkeypatch, product, attention)
     OnKernels(Text("qwen2", **WIDE), args := of_lengths(70, 69)).check(*args)
 

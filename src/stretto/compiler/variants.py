@@ -26,7 +26,7 @@ from stretto.program.report import EngineReport, Fallback
 from stretto.program.steps import Variant
 from stretto.program.tree import LEAF
 from stretto.progress import Announce
-from stretto.runtime.choosing import preparing
+from stretto.runtime.choosing import prepare_kernels
 from stretto.runtime.store import Store, gpu_capability, plan_for
 from stretto.runtime.trial import is_miscompiled
 from stretto.targets.tensorrt import library
@@ -173,8 +173,9 @@ class Compilation:
     def _reported_plan(self, graph: Graph, when: str, found: Findings) -> bytes:
         self.announce(f"Building engine {len(self.found.engines) + len(found.engines)} ({len(graph.layers)} layers)")
         start = time.perf_counter()
-        with preparing(graph, self.tensorrt, self.store, self.builds and self.options.allows_kernels):
-            plan = self._plan(graph, awaited=True)
+        if self.builds and self.options.allows_kernels:
+            prepare_kernels(graph, self.tensorrt, self.store)
+        plan = self._plan(graph, awaited=True)
         ops = len({layer.origin for layer in graph.layers})
         found.engines.append(EngineReport(ops, len(graph.layers), len(plan), time.perf_counter() - start, when))
         return plan

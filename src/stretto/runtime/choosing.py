@@ -1,9 +1,9 @@
-"""Chooses between TensorRT and Stretto's own kernels for an engine's transformer blocks, by timing both."""
+"""Chooses between TensorRT and Stretto's own kernels for an engine's blocks or convolutions, by timing both."""
 
 import json
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from stretto.progress import progress
 from stretto.runtime.binaries import Binaries, triton_release
 from stretto.runtime.bucket_maker import BucketMaker, side_by_side
 from stretto.runtime.cuda_graph import CudaGraph
-from stretto.runtime.mixed import LoadedPart, LoadedParts, MixedPlan
+from stretto.runtime.mixed import LoadedPart, LoadedParts, MixedPlan, OnKernels
 from stretto.runtime.plans import Plan
 from stretto.runtime.stopwatch import Stopwatch, seconds_of, usual_inputs
 from stretto.runtime.store import Store, platform
@@ -25,11 +25,13 @@ from stretto.runtime.trial import is_wrong
 from stretto.system import cores
 from stretto.targets.kernels import is_available
 from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket
-from stretto.targets.kernels.blocks.claims import Part, split
 from stretto.targets.kernels.blocks.indices import Unclaimed
 from stretto.targets.kernels.blocks.operations import Tile
 from stretto.targets.kernels.blocks.values import Stack
+from stretto.targets.kernels.convolutions.claims import Network
+from stretto.targets.kernels.convolutions.network import NetworkOnGpu
 from stretto.targets.kernels.kernel import Kernel, Launch
+from stretto.targets.kernels.parts import Part, split
 from stretto.targets.tensorrt import library
 from stretto.targets.tensorrt.layers.graph import Graph
 from stretto.targets.tensorrt.padding.weights import shared_weights, without_data
@@ -38,17 +40,18 @@ from stretto.targets.tensorrt.step import Bucket, Choice, EngineStep, Padding, R
 HANDICAP = 1.03
 """TensorRT must be this much faster to be chosen, as it sums in a half type and cannot skip a bucket's padding."""
 
-_prepared: WeakKeyDictionary[Graph, tuple[Bucket, ...]] = WeakKeyDictionary()
-"""The engines beside the blocks of a graph of fixed shapes, if they were built along with its own."""
+_prepared: WeakKeyDictionary[Graph, tuple[threading.Thread, list[Bucket]]] = WeakKeyDictionary()
+"""For a graph of fixed shapes: what compiles its kernels ahead, and the engines beside them that it has built."""
+_preparing = threading.Lock()
 
 
 class Chooser:
-    """For one engine that has transformer blocks."""
+    """For one engine that has parts which the kernels can take."""
 
     def __init__(self, table: BucketTable, parts: Sequence[Part]) -> None:
         self._table, site, graph = table, table.site, table.step.graph
         self._true = table.padding.sizes if graph.dynamic else ()
-        self._parts = [self._maker(x) if isinstance(x, Graph) else Blocks(x, site.skips_padding) for x in parts]
+        self._parts = list(map(self._shared_by_buckets, parts))
         self._makers = [part for part in self._parts if isinstance(part, BucketMaker)]
         self.contexts = max(len(self._makers), 1)
         """How many of TensorRT's a bucket may take."""
@@ -57,24 +60,29 @@ class Chooser:
         self._platform = f"{releases}; {platform(site.tensorrt, site.gpu)}"
         self._key = f"choice; {self._platform}; {without_data(graph, shared_weights(graph))[0].digest}"
         self._key += f"; {site.skips_padding}"
-        self._stacks: dict[Ranges, list[BlocksInBucket]] = {}
+        self._stacks: dict[Ranges, list[OnKernels]] = {}
 
     @classmethod
     def of(cls, table: BucketTable) -> "Chooser | None":
         parts = split(table.step.graph) if table.site.kernels and table.has_layers else []
-        return cls(table, parts) if any(isinstance(part, Stack) for part in parts) else None
+        return cls(table, parts) if not all(isinstance(part, Graph) for part in parts) else None
 
-    def _maker(self, graph: Graph) -> BucketMaker:
-        step = EngineStep(graph, b"", (), (), padding=Padding(self._true, shared_weights(graph), ()))
+    def _shared_by_buckets(self, part: Part) -> BucketMaker | Blocks | Network:
+        if not isinstance(part, Graph):
+            return Blocks(part, self._table.site.skips_padding) if isinstance(part, Stack) else part
+        step = EngineStep(part, b"", (), (), padding=Padding(self._true, shared_weights(part), ()))
         return BucketMaker(BucketTable(step, True, self._table.site))
 
-    def _in_bucket(self, ranges: Ranges) -> list[BlocksInBucket]:
+    def _in_bucket(self, ranges: Ranges) -> list[OnKernels]:
         """Empty if the kernels cannot take those sizes."""
         if ranges not in self._stacks:
             gpu, self._stacks[ranges] = (self._binaries.capability, self._binaries.processors), []
             with suppress(Unclaimed):
-                blocks = (part for part in self._parts if isinstance(part, Blocks))
-                self._stacks[ranges] = [BlocksInBucket(part, ranges, self._true, *gpu) for part in blocks]
+                self._stacks[ranges] = [
+                    BlocksInBucket(x, ranges, self._true, *gpu) if isinstance(x, Blocks) else NetworkOnGpu(x, *gpu)
+                    for x in self._parts
+                    if not isinstance(x, BucketMaker)
+                ]
         return self._stacks[ranges]
 
     def _choices(self, ranges: Ranges) -> list[Sequence[Tile]]:
@@ -123,7 +131,7 @@ class Chooser:
 
     def _plan(self, ranges: Ranges, engines: Sequence[Plan]) -> MixedPlan:
         table, stacks, plans = self._table, iter(self._in_bucket(ranges)), iter(engines)
-        parts: list[LoadedPart] = [next(stacks) if isinstance(part, Blocks) else next(plans) for part in self._parts]
+        parts: list[LoadedPart] = [next(plans) if isinstance(x, BucketMaker) else next(stacks) for x in self._parts]
         tensorrt, graph = library.load(table.site.tensorrt), table.step.graph
         loaded = LoadedParts(graph, parts, tensorrt, table.site.weights, self._binaries.load)
         return MixedPlan(graph, loaded, [], ranges, self._true)
@@ -149,7 +157,7 @@ class Chooser:
     def _measured(self, choice: Choice, plan: MixedPlan, rival: Plan) -> Choice:
         table, device, graph = self._table, self._table.site.device, self._table.step.graph
         point = table.ladder.inside(choice.ranges) if graph.dynamic else {}
-        inputs = usual_inputs(graph, point, any(stack.blocks.needs for stack in plan.loaded.stacks))
+        inputs = usual_inputs(graph, point, any(stack.skips_rows for stack in plan.loaded.stacks))
         tiles, ours = self._tune(plan, inputs, point)
         with closing(ours), closing(Stopwatch(rival, inputs, point, device)) as theirs:
             kernels, tensorrt = seconds_of([ours.record(), theirs.record()])
@@ -182,17 +190,27 @@ class Chooser:
         kept = (x if maker.is_ready(x) and not is_new else maker.passed(x, engine) for maker, x, engine in engines)
         return replace(choice, engines=tuple(kept))
 
-    def prepare(self) -> None:
+    def prepare(self, engines: list[Bucket]) -> None:
         """Build all that measuring an engine of fixed shapes will need."""
-        if self._in_bucket(()) and not self.known(()):
-            built = (x for x in self._built([Choice((), self._platform)]).values() if isinstance(x, Bucket))
-            here = platform(self._table.site.tensorrt, self._table.site.gpu)
-            _prepared[self._table.step.graph] = tuple(replace(bucket, platform=here) for bucket in built)
+        with _preparing:
+            if self._in_bucket(()) and not self.known(()):
+                built = (x for x in self._built([Choice((), self._platform)]).values() if isinstance(x, Bucket))
+                here = platform(self._table.site.tensorrt, self._table.site.gpu)
+                engines += [replace(bucket, platform=here) for bucket in built]
+
+    def _ahead(self) -> tuple[Bucket, ...]:
+        """What `prepare` has built. TensorRT's engine compiles its own kernels as it loads, so that comes first."""
+        thread, engines = _prepared.pop(self._table.step.graph, (None, []))
+        if thread:
+            if not self.known(()):
+                self._table.general()
+            thread.join()
+        return tuple(engines)
 
     def choose(self) -> tuple[list[Choice], list[tuple[Ranges, str]]]:
         """What it chose in each bucket, and the buckets in which the kernels fail, with the reason."""
         every = [bucket.ranges for bucket in self._table.buckets] if self._table.step.graph.dynamic else [()]
-        ahead = _prepared.pop(self._table.step.graph, ())
+        ahead = self._ahead()
         choices = {x: self.known(x) or Choice(x, self._platform, engines=ahead) for x in every if self._in_bucket(x)}
         open_ = [choice for choice in choices.values() if choice.tiles or not choice.tensorrt_seconds]
         failures = []
@@ -209,14 +227,12 @@ class Chooser:
         return list(choices.values()), failures
 
 
-@contextmanager
-def preparing(graph: Graph, tensorrt: str, store: Store | None, wanted: bool) -> Iterator[None]:
-    """If there is a core to spare, the kernels for a graph of fixed shapes are compiled during the block."""
-    if not wanted or graph.dynamic or tensorrt != library.RTX or cores() < 2 or not is_available():
-        yield
+def prepare_kernels(graph: Graph, tensorrt: str, store: Store | None) -> None:
+    """If there is a core to spare, the kernels for a graph of fixed shapes are compiled while its engine is built."""
+    if graph.dynamic or tensorrt != library.RTX or cores() < 2 or not is_available():
         return
     site = Site(tensorrt, torch.device("cuda", torch.cuda.current_device()), store, kernels=True)
-    chooser = Chooser.of(BucketTable(EngineStep(graph, b"", (), ()), True, site))
-    (thread := threading.Thread(target=chooser.prepare if chooser else None, daemon=True)).start()
-    yield
-    thread.join()
+    if chooser := Chooser.of(BucketTable(EngineStep(graph, b"", (), ()), True, site)):
+        engines: list[Bucket] = []
+        _prepared[graph] = (thread := threading.Thread(target=chooser.prepare, args=[engines], daemon=True)), engines
+        thread.start()

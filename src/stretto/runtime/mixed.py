@@ -1,4 +1,4 @@
-"""A plan made of parts: small TensorRT engines, and between them stacks of blocks on Stretto's own kernels."""
+"""A plan made of parts: small TensorRT engines, and between them blocks or convolutions on Stretto's own kernels."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -14,13 +14,16 @@ from stretto.targets.kernels.blocks.bucket import BlocksInBucket
 from stretto.targets.kernels.blocks.operations import Tile, aligned
 from stretto.targets.kernels.blocks.weights import Packed, laid_out
 from stretto.targets.kernels.blocks.writing import Table
+from stretto.targets.kernels.convolutions.filters import Filters
+from stretto.targets.kernels.convolutions.network import NetworkOnGpu
 from stretto.targets.kernels.kernel import Action, Clear, Kernel, Launch, memories
 from stretto.targets.kernels.launching import Enqueue, LoadedKernel, Locate
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.layers.graph import Graph, Tensor
 from stretto.targets.tensorrt.library import Library
 
-LoadedPart: TypeAlias = Plan | BlocksInBucket
+OnKernels: TypeAlias = BlocksInBucket | NetworkOnGpu
+LoadedPart: TypeAlias = Plan | OnKernels
 
 
 class LoadedParts:
@@ -35,11 +38,11 @@ class LoadedParts:
         load: Callable[[Kernel], LoadedKernel],
     ) -> None:
         self.graph, self.parts, self.library, self.load, self._held = graph, parts, library, load, held
-        self.stacks = [part for part in parts if isinstance(part, BlocksInBucket)]
+        self.stacks = [part for part in parts if not isinstance(part, Plan)]
         self.offsets: dict[Tensor, int] = {}
         self.own_start = 0
         for part in parts:
-            outputs = part.graph.outputs if isinstance(part, Plan) else [x.tensor for x in part.blocks.stack.outputs]
+            outputs = part.graph.outputs if isinstance(part, Plan) else part.outputs
             for tensor in (tensor for tensor in outputs if tensor not in graph.outputs):
                 self.offsets[tensor] = self.own_start
                 size = math.prod(self.stacks[0].shape_of(tensor)) * getattr(torch, tensor.dtype).itemsize
@@ -47,7 +50,7 @@ class LoadedParts:
         own = (part.loaded.scratch_bytes if isinstance(part, Plan) else part.scratch_bytes for part in parts)
         self.scratch_bytes = self.own_start + aligned(max(own))
         self.weights: dict[Hashable, torch.Tensor] = {}
-        self.actions: dict[BlocksInBucket, list[Action]] = {}
+        self.actions: dict[OnKernels, list[Action]] = {}
 
     def use(self, tiles: Sequence[Tile]) -> None:
         """One for each kind of operation of each stack in turn."""
@@ -55,8 +58,9 @@ class LoadedParts:
         self.actions = {stack: stack.actions([next(remaining) for _ in stack.choices]) for stack in self.stacks}
         for action in (action for actions in self.actions.values() for action in actions):
             for item in memories(action):
-                if isinstance(item, Packed | Constant) and item not in self.weights:
-                    self.weights[item] = self._held.get(item.identity(), partial(laid_out, item))
+                if isinstance(item, Packed | Constant | Filters) and item not in self.weights:
+                    make = item.laid_out if isinstance(item, Filters) else partial(laid_out, item)
+                    self.weights[item] = self._held.get(item.identity(), make)
             if isinstance(action, Launch):
                 self.load(action.kernel)
 

@@ -2,13 +2,13 @@
 
 import math
 
-from stretto.targets.kernels.blocks.indices import whole
+from stretto.targets.kernels.blocks.indices import Position, whole
 from stretto.targets.kernels.blocks.masks import when_open, window_of
 from stretto.targets.kernels.blocks.schedule import Operation
-from stretto.targets.kernels.blocks.tiles import AttentionTile
-from stretto.targets.kernels.blocks.values import Attention, walk
+from stretto.targets.kernels.blocks.tiles import MIN_COPIED_BYTES, AttentionTile
+from stretto.targets.kernels.blocks.values import Attention, Value, walk
 from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Table, Writer, dot, next_power_of_two
-from stretto.targets.kernels.kernel import Launch
+from stretto.targets.kernels.kernel import Launch, Tiled
 
 
 def lanes_of(attention: Attention) -> int:
@@ -26,19 +26,35 @@ def start_softmax(writer: Writer, attention: Attention, tile: AttentionTile, mas
     """)
 
 
-def add_to_softmax(writer: Writer, attention: Attention, is_masked: bool) -> None:
-    """Takes `scores` and their values `v` into `highest`, `total` and `mixed`."""
-    # A mask may hold numbers so large that multiplying them first would round their difference far from zero.
-    exponent = (
-        f"(scores - shift[:, None]) * {LOG2_E}" if is_masked else f"scores * {LOG2_E} - shift[:, None] * {LOG2_E}"
-    )
+def add_to_softmax(writer: Writer, attention: Attention, is_masked: bool, scale: str = "1.0") -> None:
+    """Takes `scores` times a positive `scale`, and their values `v`, into `highest`, `total` and `mixed`."""
+    exponent = f"scores * ({scale} * {LOG2_E}) - shift[:, None] * {LOG2_E}"
+    if is_masked:  # A mask may hold numbers so large that multiplying them first would spoil their difference.
+        exponent = f"(scores * {scale} - shift[:, None]) * {LOG2_E}"
     writer.add(f"""
-        higher = tl.maximum(highest, tl.max(scores, 1))
+        higher = tl.maximum(highest, tl.max(scores, 1) * {scale})
         shift = tl.where(higher == -float('inf'), 0.0, higher)
         weights, fade = tl.exp2({exponent}), tl.exp2((highest - shift) * {LOG2_E})
         total, highest = total * fade + tl.sum(weights, 1), higher
         mixed = {dot("weights.to(v.dtype)", "v", "mixed * fade[:, None]", attention.dtype)}
     """)
+
+
+def _only_scale(scores: Value, scope: Scope) -> float | None:
+    """If the scores are just the products times a positive number, which then need not multiply each of them."""
+    if scores.function == "sum" and scope.names.get(scores.args[1]) == "0.0":
+        return _only_scale(scores.args[0], scope)
+    if [x.function for x in (scores, *scores.args)] != ["prod", "scores", "number"]:
+        return None
+    return float(scale) if 0 < (scale := scores.args[1].detail) < math.inf else None
+
+
+def _lies_by_heads(matrix: Tiled, at: Position, size: int) -> bool:
+    """Whether the GPU's copy engine can fetch the keys of one head."""
+    (lowest, step), *others = at.terms
+    is_dense = at.variables == {"c"} and (lowest.unit, step, lowest.extent % size) == (1, 1, 0)
+    is_aligned = not any(number % 8 for number in (at.offset, matrix.columns, *(step for _, step in others)))
+    return is_dense and is_aligned and 2 * matrix.rows * matrix.columns >= MIN_COPIED_BYTES
 
 
 def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys: str, masks_keys: bool) -> None:
@@ -59,19 +75,25 @@ def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys:
             buffer, at = operation.reads[read], whole("c", operation.reads[read].width)
         else:
             buffer, at = operation.reads[read.detail[0]], read.detail[1]
-        address = writer.address(buffer, at, Scope(attention.width, {}), "(start + others[:, None])")
-        writer.add(f"{name} = tl.load({address}{guard})")
+        matrix = Tiled(buffer, buffer.dtype, writer.setting.room, buffer.width)
+        if tile.copies and not masks and _lies_by_heads(matrix, at, attention.size):
+            head = writer.position(at, Scope(attention.width, {})).replace("column", "origin")
+            writer.add(f"{name} = {writer.tiled(matrix, tile.keys, attention.size)}.load([start + left, {head}])")
+        else:
+            address = writer.address(buffer, at, Scope(attention.width, {}), "(start + others[:, None])")
+            writer.add(f"{name} = tl.load({address}{guard})")
     writer.add("raw = tl.dot(q, tl.trans(k))")
     terms = walk([attention.scores])
     scope = Scope(attention.width, {"key": "present"} if masks_keys else {}, head_size=attention.size)
     scope.names |= {value: "raw" for value in terms if value.function == "scores"}
     scope.names |= {} if masks_keys else {mask: when_open(mask) for mask in writer.setting.masks}
     is_masked = any(value.function in ("outside", "select") and value not in scope.names for value in terms)
-    writer.add(f"scores = {writer.value(attention.scores, scope)}")
+    scale = _only_scale(attention.scores, scope)
+    writer.add(f"scores = {'raw' if scale else writer.value(attention.scores, scope)}")
     if masks_keys:
         seen = "present & (others[None, :] <= own)" if attention.causal else "present"
         writer.add(f"scores = tl.where({seen}, scores, -float('inf'))")
-    add_to_softmax(writer, attention, is_masked)
+    add_to_softmax(writer, attention, is_masked, writer.number(scale) if scale else "1.0")
     writer.depth -= 1
 
 

@@ -43,9 +43,10 @@ class BlocksInBucket:
         sequences, length = (capacity(self._within(size)) for size in (stack.sequences, stack.length))
         is_packed = blocks.needs is not None or self._true != (None, None)
         self.setting = Setting(capability, processors, sequences, length, is_packed, blocks.masks, self.shape_of)
-        tensors = (*stack.inputs, *(output.tensor for output in stack.outputs))
+        self.inputs, self.outputs = stack.inputs, tuple(output.tensor for output in stack.outputs)
+        self.skips_rows = blocks.needs is not None
         claim_if(0 < self.setting.room * max(buffer.width for buffer in blocks.readers) <= MAX_ELEMENTS)
-        claim_if(all(0 < math.prod(self.shape_of(tensor)) <= MAX_ELEMENTS for tensor in tensors))
+        claim_if(all(0 < math.prod(self.shape_of(tensor)) <= MAX_ELEMENTS for tensor in (*self.inputs, *self.outputs)))
         self.choices: list[Sequence[Tile]] = [
             product_tiles(first, self.setting, blocks.may_split(first))
             if isinstance(first.core, Product)

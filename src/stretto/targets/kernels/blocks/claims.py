@@ -3,11 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import permutations
-from typing import TypeAlias
 
-from stretto.graph.sizes import Shape, Size, bounds, exact_quotient
+from stretto.graph.sizes import Shape, Size, exact_quotient
 from stretto.targets.kernels.blocks import indices
 from stretto.targets.kernels.blocks.indices import Index, Position, Unclaimed, claim_if, whole
 from stretto.targets.kernels.blocks.linears import Found, find_linears
@@ -23,16 +21,14 @@ from stretto.targets.kernels.blocks.values import (
     Value,
     matrices_read,
 )
+from stretto.targets.kernels.cuts import around, can_be_cut, downstream, left_over
 from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import FLOATS, HALVES, DType
-from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, append_layer, needed_layers
+from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
 MIN_BLOCKS, MIN_WEIGHTS = 2, 1 << 21
 """A smaller stack cannot repay the cuts around it, or the seconds that its kernels take to compile."""
 MAX_STACKS = 3
-FEW_ROWS, FEW_WEIGHTS = 64, 1 << 21
-
-Part: TypeAlias = Graph | Stack
 
 
 def _first_products(attention: Layer, makers: Mapping[Tensor, Layer], linears: Mapping[Tensor, Found]) -> list[Layer]:
@@ -44,14 +40,6 @@ def _first_products(attention: Layer, makers: Mapping[Tensor, Layer], linears: M
         elif tensor in makers:
             seen += [x for x in makers[tensor].inputs if x not in seen]
     return [found.layer for found in linears.values() if found.weights in groups]
-
-
-def downstream(graph: Graph, tensors: Iterable[Tensor]) -> set[Tensor]:
-    found = set(tensors)
-    for layer in graph.layers:
-        if not found.isdisjoint(layer.inputs):
-            found.update(layer.outputs)
-    return found
 
 
 def _token_axes(shape: Shape, sequences: Size, length: Size) -> Iterator[Index]:
@@ -111,28 +99,6 @@ def _places(tensor: Tensor, index: Index, readers: Sequence[Layer]) -> range | N
     return range(min(ends), max(ends)) if ends and all(type(end) is int for end in ends) else None
 
 
-def _part(graph: Graph, given: Iterable[Tensor], outputs: Sequence[Tensor]) -> Graph:
-    """The layers that make `outputs` from those of the `given` tensors that they need."""
-    known = dict.fromkeys(given)
-    kept = needed_layers([layer for layer in graph.layers if not all(x in known for x in layer.outputs)], outputs)
-    read = {tensor for layer in kept for tensor in layer.inputs} - {x for layer in kept for x in layer.outputs}
-    return Graph(tuple(tensor for tensor in known if tensor in read), kept, tuple(outputs))
-
-
-def _summed_in_float32(graph: Graph) -> Graph:
-    """TensorRT-RTX sums halves in a half type. For a few rows, as in a classifier, float32 costs little more."""
-    made: list[Layer] = []
-    for layer in graph.layers:
-        is_small = isinstance(layer.op, layers.MatMul) and bounds(math.prod(layer.outputs[0].shape[:-1]))[1] <= FEW_ROWS
-        if is_small and layer.inputs[1].dtype in HALVES and bounds(math.prod(layer.inputs[1].shape))[1] <= FEW_WEIGHTS:
-            wide = [append_layer(made, layer.origin, layers.Cast(DType.FLOAT32), x) for x in layer.inputs]
-            product = append_layer(made, layer.origin, layer.op, *wide)
-            made.append(replace(layer, op=layers.Cast(layer.outputs[0].dtype), inputs=(product,)))
-        else:
-            made.append(layer)
-    return replace(graph, layers=tuple(made))
-
-
 def _cut(graph: Graph, alike: Sequence[Layer], makers: Mapping[Tensor, Layer]) -> tuple[Graph, Stack, Graph]:
     """Around the stack that begins with the first of these attentions."""
     linears, length = find_linears(graph), alike[0].inputs[0].shape[-1]
@@ -149,11 +115,7 @@ def _cut(graph: Graph, alike: Sequence[Layer], makers: Mapping[Tensor, Layer]) -
         claimed = tensor in reader.whole and is_addressable(reader.whole[tensor].elements) and tensor.dtype in FLOATS
         return claimed and (tensor in graph.outputs or not widens)
 
-    wanted, after = set(graph.outputs), []
-    for layer in reversed(graph.layers):
-        if any(x in wanted and x in inside and not is_written(x) for x in layer.outputs):
-            after.append(layer)
-            wanted.update(layer.inputs)
+    wanted, after = left_over(graph, inside, is_written)
     claim_if(set(after).isdisjoint(alike))  # Otherwise each block would be a stack of its own.
     outputs = []
     for tensor in (x for x in makers if x in wanted and x in inside and is_written(x)):
@@ -167,14 +129,11 @@ def _cut(graph: Graph, alike: Sequence[Layer], makers: Mapping[Tensor, Layer]) -
     weights = sum(m.width * m.operand.width for m in stack.matrices if isinstance(m, Product))
     claim_if(len(stack.attentions) >= MIN_BLOCKS and weights >= MIN_WEIGHTS)
     schedule(stack)
-
-    live = downstream(graph, graph.inputs) - inside
-    before = [x for x in makers if x in read or (x in wanted and x in live)]
-    ready = [*graph.inputs, *before, *(output.tensor for output in outputs)]
-    return _part(graph, graph.inputs, before), stack, _part(graph, ready, [x for x in graph.outputs if x not in ready])
+    head, tail = around(graph, inside, read, wanted, [output.tensor for output in outputs])
+    return head, stack, tail
 
 
-def split(graph: Graph, most: int = MAX_STACKS) -> list[Part]:
+def split(graph: Graph, most: int = MAX_STACKS) -> list[Graph | Stack]:
     """The parts in the order in which they run. They share the graph's tensors."""
     if not graph.layers:
         return []
@@ -183,12 +142,11 @@ def split(graph: Graph, most: int = MAX_STACKS) -> list[Part]:
     for layer in graph.layers:
         if softmax_before(layer, makers) and layer.inputs[0].shape[-1] == layer.inputs[0].shape[-2]:
             by_length.setdefault(layer.inputs[0].shape[-1], []).append(layer)
-    is_plain = len({*graph.inputs, *graph.outputs}) == len(graph.inputs) + len(graph.outputs)
     # A long model is several engines, and one may begin in the middle of its first attention.
     starts = [alike[first:] for alike in by_length.values() for first in (0, 1) if len(alike) - first >= MIN_BLOCKS]
-    for alike in starts if most > 0 and is_plain and not graph.has_control_flow else ():
+    for alike in starts if most > 0 and can_be_cut(graph) else ():
         with suppress(Unclaimed):
             head, stack, tail = _cut(graph, alike, makers)
             parts = [*split(head, most - 1), stack]
             return parts + split(tail, most - sum(isinstance(part, Stack) for part in parts))
-    return [_summed_in_float32(graph)]
+    return [graph]

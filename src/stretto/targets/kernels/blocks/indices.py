@@ -32,7 +32,7 @@ def fixed(size: object) -> int:
 
 
 class Digit(NamedTuple):
-    """`variable // unit % extent`. Only the column is ever split into several."""
+    """`variable // unit % extent`. Only a column or a pixel's place is ever split into several."""
 
     variable: str
     unit: int
@@ -99,13 +99,13 @@ def _divided(at: Position, size: Size) -> tuple[Position, Position]:
     for digit, step in at.terms:
         if (quotient := exact_quotient(step, size)) is not None:
             outer.append((digit, quotient))
-        elif known(step * digit.extent <= size) or digit.variable != "c":
+        elif known(step * digit.extent <= size) or digit.variable not in "cyx":
             inner.append((digit, step))
         else:
             low = fixed(exact_quotient(size, step))
             claim_if(low and digit.extent % low == 0)
             inner.append((digit._replace(extent=low), step))
-            outer.append((Digit("c", digit.unit * low, digit.extent // low), 1))
+            outer.append((Digit(digit.variable, digit.unit * low, digit.extent // low), 1))
     remainder = position(inner, at.offset % size)
     claim_if(known(remainder.largest < size))
     return position(outer, at.offset // size), remainder

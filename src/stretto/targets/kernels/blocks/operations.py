@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation
-from stretto.targets.kernels.blocks.tiles import AttentionTile, ProductTile, VectorTile
+from stretto.targets.kernels.blocks.tiles import ProductTile
 from stretto.targets.kernels.blocks.values import Attention, Routed, walk
 from stretto.targets.kernels.kernel import ITEM_BYTES, Action
 from stretto.targets.tensorrt.execution import ALIGNMENT
 
-Tile: TypeAlias = ProductTile | AttentionTile | VectorTile
+Tile: TypeAlias = tuple[int | str, ...]
+"""One of the kinds of tile, each of which is a named tuple."""
 Write: TypeAlias = Callable[[Operation, Tile | None, Mapping[Buffer, int]], Action]
 """It is also told which of the operation's buffers hold partial sums, and how many."""
 

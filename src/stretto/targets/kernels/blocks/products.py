@@ -12,7 +12,7 @@ from stretto.targets.kernels.kernel import ITEM_BYTES, Launch, LibraryProduct, T
 
 BAND = 8
 """Tiles are taken in bands of so many rows of them, so that the ones that run together share their operands."""
-_PREFETCH = "tl.inline_asm_elementwise('prefetch.global.L2 [$1]; mov.u32 $0, 0;', '=r,l', [{}], tl.int32, False, 1)"
+PREFETCH = "tl.inline_asm_elementwise('prefetch.global.L2 [$1]; mov.u32 $0, 0;', '=r,l', [{}], tl.int32, False, 1)"
 
 
 def _operands(operation: Operation, rows: int) -> tuple[Product, Tiled, Tiled]:
@@ -79,7 +79,7 @@ class _ProductWriter:
         line, share = 128 // ITEM_BYTES[self.matrix.dtype], f"{self.steps} * {self.terms}"
         self.writer.add(f"ahead = tl.minimum(tl.arange(0, 16) * {line}, {share} - 1)[None, :] + part * {share}")
         for offset in self.offsets:
-            self.writer.add(_PREFETCH.format(f"{self.rows_at(offset)} + tl.minimum(ahead, {self.depth} - 1)"))
+            self.writer.add(PREFETCH.format(f"{self.rows_at(offset)} + tl.minimum(ahead, {self.depth} - 1)"))
 
     def load_vectors(self) -> None:
         writer, weights = self.writer, self.product.weights

@@ -40,6 +40,8 @@ class AttentionTile(NamedTuple):
     two_loops: bool = True
     """Whether the keys that need no mask get a loop of their own."""
     registers: int = 0
+    copies: bool = False
+    """Whether the GPU's copy engine fetches the keys that need no mask, and their values."""
 
 
 class VectorTile(NamedTuple):
@@ -132,4 +134,5 @@ def attention_tiles(operation: Operation, setting: Setting) -> list[AttentionTil
     programs = setting.sequences * math.ceil(setting.length / 64) * attention.width // attention.size
     if programs <= setting.processors:
         return [AttentionTile(64, 64, 4, 3), AttentionTile(32, 128, 4, 2, False), AttentionTile(16, 128, 4, 2, False)]
-    return [AttentionTile(64, 64, 4, 2), AttentionTile(64, 64, 4, 2, True, 128), AttentionTile(64, 64, 4, 3, True, 168)]
+    copies = setting.capability in range(90, 110)
+    return [AttentionTile(64, 64, 4, 2, True, 128, copies), AttentionTile(64, 64, 4, 3, True, 168, copies)]

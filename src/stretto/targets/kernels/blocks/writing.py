@@ -201,7 +201,7 @@ class Writer:
     def _load(self, buffer: Buffer, at: Position, scope: Scope) -> str:
         address = self.address(buffer, at, scope)
         if buffer not in self._parts:
-            return _widened(_guarded(address, scope), buffer.dtype)
+            return widened(_guarded(address, scope), buffer.dtype)
         parts, apart = self.integer(self._parts[buffer]), self.integer(self.setting.room * buffer.width, hints=True)
         return " + ".join(_guarded(f"{address} + {n} * {apart}", scope, f"({n} < {parts})") for n in range(MAX_PARTS))
 
@@ -210,14 +210,14 @@ class Writer:
         at = flattened(index, tensor.shape if isinstance(tensor, Constant) else self.setting.shape_of(tensor))
         is_wide = at.variables >= set("st") or ("c" in at.variables and "t" not in at.variables)
         address = f"{self.pointer(tensor, value.dtype)} + {self.position(at, scope, hints=is_wide)}"
-        return _widened(_guarded(address, scope), value.dtype)
+        return widened(_guarded(address, scope), value.dtype)
 
     def _looked_up(self, value: Value, number: str, scope: Scope) -> str:
         """A row that the table lacks is zeros, as in TensorRT."""
         table, at = value.detail
         there = f"({number} >= 0) & ({number} < {self.integer(table.shape[0])})"
         row = f"{self.pointer(table, value.dtype)} + {number}.to(tl.int64) * {fixed(table.shape[1])}"
-        return _widened(_guarded(f"{row} + {self.position(at, scope)}", scope, there), value.dtype)
+        return widened(_guarded(f"{row} + {self.position(at, scope)}", scope, there), value.dtype)
 
     def _formula(self, value: Value, scope: Scope) -> str:
         if value in self._reads:
@@ -251,11 +251,14 @@ class Writer:
                 return self._looked_up(value, args[0], scope)
         return FORMULAS[value.function].format(*args)
 
+    def named(self, formula: str) -> str:
+        name = f"v{len(self._lines)}"
+        self.add(f"{name} = {formula}")
+        return name
+
     def value(self, value: Value, scope: Scope) -> str:
         if value not in scope.names:
-            formula = self._formula(value, scope)
-            scope.names[value] = f"v{len(self._lines)}"
-            self.add(f"{scope.names[value]} = {formula}")
+            scope.names[value] = self.named(self._formula(value, scope))
         return scope.names[value]
 
     def store_results(
@@ -309,5 +312,5 @@ def _guarded(address: str, scope: Scope, *conditions: str) -> str:
     return f"tl.load({address}, {' & '.join(masks)}, 0.0)" if masks else f"tl.load({address})"
 
 
-def _widened(load: str, dtype: str) -> str:
+def widened(load: str, dtype: str) -> str:
     return f"({load} != 0)" if dtype == "bool" else load if dtype.startswith("int") else f"{load}.to(tl.float32)"

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 from stretto.errors import StrettoError
-from stretto.targets.kernels.blocks.claims import downstream, made_of, read_all
+from stretto.targets.kernels.blocks.claims import made_of, read_all
 from stretto.targets.kernels.blocks.indices import Unclaimed, fixed
 from stretto.targets.kernels.blocks.reading import Reader
 from stretto.targets.kernels.blocks.schedule import Buffer, Operation, schedule
 from stretto.targets.kernels.blocks.values import Attention, Output, Stack, variables
+from stretto.targets.kernels.cuts import downstream
 from stretto.targets.kernels.decoding.reach import is_causal, window_of
 from stretto.targets.kernels.decoding.reading import DecoderReader
 from stretto.targets.tensorrt.layers.dtypes import FLOATS

@@ -113,7 +113,9 @@ class Pass(Operations):
             return write_attention(writer, self.decoder, operation, tile, sequences, self._shares)
         if isinstance(tile, VectorTile):
             return write_vector(writer, operation, tile)
-        return write_product(writer, operation, tile) if tile else write_rows(writer, operation)
+        return (
+            write_product(writer, operation, tile) if isinstance(tile, ProductTile) else write_rows(writer, operation)
+        )
 
     def actions(
         self, chosen: Sequence[Tile], shape_of: Callable[[Tensor], tuple[int, ...]], known: dict[Hashable, Action]
