@@ -142,7 +142,8 @@ def cudnn(model, inputs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models.CONVOLUTIONAL, default=models.CONVOLUTIONAL)
+    names = ["resnet50", "mobilenet_v3"]
+    parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--patience", type=float, default=45, help="seconds after which a compile is given up")
     options = parser.parse_args()

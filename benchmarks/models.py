@@ -1,6 +1,7 @@
 """The benchmark's models, with seeded random weights and inputs."""
 
 import types
+from functools import partial
 
 import torch
 
@@ -70,16 +71,10 @@ def tokens(batch, length, device, shortest=None):
     return torch.randint(0, 30000, (batch, length)).to(device), (torch.arange(length) < lengths).long().to(device)
 
 
-def resnet50(batch, device):
+def classifier(name, batch, device, **options):
     import torchvision
 
-    return with_statistics(torchvision.models.resnet50().to(device)), images(batch, device)
-
-
-def mobilenet_v3(batch, device):
-    import torchvision
-
-    return with_statistics(torchvision.models.mobilenet_v3_large().to(device)), images(batch, device)
+    return with_statistics(torchvision.models.get_model(name, **options).to(device)), images(batch, device)
 
 
 def vit(batch, device):
@@ -160,17 +155,17 @@ def dinov2(batch, device):
     return Tower(Dinov2Model(Dinov2Config(image_size=224, patch_size=14))).to(device), images(batch, device)
 
 
-CONVOLUTIONAL = ["resnet50", "mobilenet_v3"]
+OTHER_CONVOLUTIONAL = ["vgg16", "googlenet", "densenet121", "regnet_y_1_6gf", "mobilenet_v2", "efficientnet_v2_s"]
+CONVOLUTIONAL = {name: partial(classifier, name) for name in ("resnet50", *OTHER_CONVOLUTIONAL)} | {
+    "mobilenet_v3": partial(classifier, "mobilenet_v3_large"),
+    "googlenet": partial(classifier, "googlenet", aux_logits=False, init_weights=False),
+}
 WITH_EXPERTS = ["mixtral"]
-STATIC = [*CONVOLUTIONAL, "vit", "bert", "gpt2"]
+STATIC = ["resnet50", "mobilenet_v3", "vit", "bert", "gpt2"]
 OTHERS = ["llama_prefill", "mixtral", "t5", "modernbert", "whisper", "dinov2"]
-MODELS = {
+MODELS = CONVOLUTIONAL | {
     make.__name__: make
-    for make in (
-        *(resnet50, mobilenet_v3, vit, bert, gpt2),
-        *(llama_prefill, mixtral, t5, modernbert, whisper, dinov2),
-        llama_decode,
-    )
+    for make in (vit, bert, gpt2, llama_prefill, mixtral, t5, modernbert, whisper, dinov2, llama_decode)
 }
 
 

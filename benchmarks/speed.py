@@ -1,4 +1,4 @@
-"""Stretto against its peers, in fp16: five models at batch 1 and 32, or six other architectures at batch 1 and 16.
+"""Stretto against its peers, in fp16: five models at batch 1 and 32, or a set of six other architectures.
 
 python -m benchmarks.speed [--set others] [--models bert gpt2] [--batches 1] [--contenders stretto onnx]
     [--also fp8 tensorrt_only] [--baseline PATH] [--at-once 4] [--deadline 500] [--json results.json]
@@ -22,7 +22,11 @@ from benchmarks import contenders, models
 from benchmarks.race import race, shares
 from benchmarks.timing import platform, worst
 
-SETS = {"fixed": (models.STATIC, [1, 32]), "others": (models.OTHERS, [1, 16])}
+SETS = {
+    "fixed": (models.STATIC, [1, 32]),
+    "others": (models.OTHERS, [1, 16]),
+    "convolutions": (models.OTHER_CONVOLUTIONAL, [8]),
+}
 TORCH_COMPILE = ["torch.compile", "max-autotune", "torch.compile, bf16"]
 TORCH_TENSORRT = ["Torch-TensorRT", "Torch-TensorRT, graphs"]
 TENSORRT_ROUTES = [*TORCH_TENSORRT, "ONNX, graph"]

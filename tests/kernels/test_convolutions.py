@@ -1,6 +1,7 @@
 """Convolutional networks on Stretto's own kernels, against the same model in float32."""
 
 import math
+from functools import reduce
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from stretto.runtime import choosing
 from stretto.runtime.trial import relative_error
 from stretto.targets.kernels.blocks.tiles import ProductTile
 from stretto.targets.kernels.compiling import compile_kernel
-from stretto.targets.kernels.convolutions import claims, network, tiles
+from stretto.targets.kernels.convolutions import claims, tiles
 from stretto.targets.kernels.convolutions.images import Product
 from stretto.targets.kernels.convolutions.tiles import PixelTile
 from stretto.targets.kernels.kernel import Launch
@@ -147,7 +148,7 @@ def test_each_form_runs_whole_with_its_elementwise_work_fused(form):
 @pytest.mark.parametrize(
     "model",
     [
-        lambda: chain(conv(8, 16, 3), nn.Upsample(scale_factor=2, mode="bilinear"), conv(16, 8, 3)),
+        lambda: chain(conv(8, 16, 3), conv(16, 16), nn.Upsample(scale_factor=2, mode="bilinear"), conv(16, 8, 3)),
         lambda: chain(conv(8, 16), nn.ConvTranspose2d(16, 8, 2, 2), nn.ReLU(), nn.PixelShuffle(2), conv(2, 8)),
         lambda: chain(nn.ReflectionPad2d(2), conv(8, 8, 3), nn.ReLU(), conv(8, 8), nn.Softmax(1), conv(8, 8)),
         lambda: Net(lambda x, a: a(x.cumsum(2)).permute(0, 2, 3, 1).reshape(2, -1, 4).sigmoid(), conv(8, 12)),
@@ -158,25 +159,31 @@ def test_tensorrt_keeps_what_the_kernels_cannot_take(model):
     OnKernels(model(), (x := images(2, 8, 6, 8),)).check(x)
 
 
+@pytest.mark.parametrize(("steps", "is_claimed"), [(30, True), (700, False)])
+def test_a_long_formula_is_one_kernel_or_stays_with_tensorrt(steps, is_claimed):
+    model = Net(lambda x, a: reduce(lambda y, _: y.tanh() * 1.5, range(steps), a(x)), conv(8, 8))
+    fast = OnKernels(model, (x := images(1, 8, 4, 4),), kernels=is_claimed)
+    assert bool(fast.stacks) == is_claimed
+    assert not is_claimed or relative_error(fast(x)[0], model(x)) < 1e-2
+
+
 def use_tiles(monkeypatch, product, pixels):
     if GPU and torch.cuda.get_device_capability()[0] not in (9, 10):
         product = product._replace(mode="pointers")
 
-    def tiles_for(operation, setting):
+    def expected_times(operation, setting, usual=tiles.expected_times):
         if isinstance(operation.core, Product):
-            return [product]
-        return (
-            [pixels] if pixels.span in operation.results and not operation.core else tiles.tiles_for(operation, setting)
-        )
+            return {product: 1}
+        return {pixels: 1} if pixels.span in operation.results and not operation.core else usual(operation, setting)
 
-    monkeypatch.setattr(network, "tiles_for", tiles_for)
+    monkeypatch.setattr(tiles, "expected_times", expected_times)
 
 
 @pytest.mark.parametrize(
     ("product", "pixels"),
     [
         (ProductTile(64, 64, 256, 4, 3, 3, "loads"), PixelTile(2, 1)),
-        (ProductTile(128, 128, 128, 4, 3, 1, "stores"), PixelTile(4, 1)),
+        (ProductTile(128, 128, 128, 4, 3, 1, "stores"), PixelTile(1, 1)),
         (ProductTile(128, 32, 128, 4, 3, 8), PixelTile(1, 2)),
     ],
     ids=lambda tile: getattr(tile, "mode", ""),

@@ -40,7 +40,7 @@ class BucketReport:
 
 @dataclass(frozen=True)
 class BlocksReport:
-    """How long an engine with transformer blocks took in one bucket, in each of the two ways to run them."""
+    """How long an engine with transformer blocks or convolutions took in one bucket, in each way to run them."""
 
     engine: int
     sizes: str
@@ -92,7 +92,7 @@ class Report:
                 [b.engine, b.sizes or "fixed", ms(1e3 * b.tensorrt_seconds), ms(1e3 * b.kernels_seconds), b.runs_on]
                 for b in self.blocks
             ]
-            yield table(["Blocks of engine", "Sizes", "TensorRT", "Own kernels", "Run on"], rows)
+            yield table(["Choice for engine", "Sizes", "TensorRT", "Own kernels", "Run on"], rows)
         if self.unpadded:
             rows = [[u.symbol, u.layer, u.reason, u.source] for u in self.unpadded]
             yield table(["Not padded", "Layer", "Reason", "Source"], rows)

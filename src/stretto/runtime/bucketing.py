@@ -13,7 +13,7 @@ from stretto.graph.sizes import Point
 from stretto.program.report import describe
 from stretto.progress import progress
 from stretto.runtime.bucket_maker import BucketMaker, processes_for
-from stretto.runtime.choosing import Chooser
+from stretto.runtime.choosing import Chooser, await_kernels
 from stretto.runtime.ladder import Ladder
 from stretto.runtime.plans import Plan
 from stretto.runtime.store import plan_for
@@ -145,6 +145,7 @@ def _try_dynamic_engine(table: BucketTable) -> None:
 def _choose(table: BucketTable, chooser: Chooser | None) -> list[str]:
     """With no GPU, what a file says of the last one is kept."""
     choices, failures = chooser.choose() if chooser else ([], [])
+    await_kernels(table.step.graph)  # Even if they are not wanted, nothing is left running.
     if table.site.gpu is not None:
         table.step = replace(table.step, choices=tuple(choices))
         for bucket in [bucket for bucket, plan in table.entries if plan is None]:

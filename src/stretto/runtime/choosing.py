@@ -198,19 +198,12 @@ class Chooser:
                 here = platform(self._table.site.tensorrt, self._table.site.gpu)
                 engines += [replace(bucket, platform=here) for bucket in built]
 
-    def _ahead(self) -> tuple[Bucket, ...]:
-        """What `prepare` has built. TensorRT's engine compiles its own kernels as it loads, so that comes first."""
-        thread, engines = _prepared.pop(self._table.step.graph, (None, []))
-        if thread:
-            if not self.known(()):
-                self._table.general()
-            thread.join()
-        return tuple(engines)
-
     def choose(self) -> tuple[list[Choice], list[tuple[Ranges, str]]]:
         """What it chose in each bucket, and the buckets in which the kernels fail, with the reason."""
         every = [bucket.ranges for bucket in self._table.buckets] if self._table.step.graph.dynamic else [()]
-        ahead = self._ahead()
+        if self._table.step.graph in _prepared and not self.known(()):
+            self._table.general()  # It compiles TensorRT's kernels, while Stretto's may still be under way.
+        ahead = await_kernels(self._table.step.graph)
         choices = {x: self.known(x) or Choice(x, self._platform, engines=ahead) for x in every if self._in_bucket(x)}
         open_ = [choice for choice in choices.values() if choice.tiles or not choice.tensorrt_seconds]
         failures = []
@@ -236,3 +229,11 @@ def prepare_kernels(graph: Graph, tensorrt: str, store: Store | None) -> None:
         engines: list[Bucket] = []
         _prepared[graph] = (thread := threading.Thread(target=chooser.prepare, args=[engines], daemon=True)), engines
         thread.start()
+
+
+def await_kernels(graph: Graph) -> tuple[Bucket, ...]:
+    """Waits for `prepare_kernels`, and gives the engines that it has built."""
+    thread, engines = _prepared.pop(graph, (None, []))
+    if thread:
+        thread.join()
+    return tuple(engines)

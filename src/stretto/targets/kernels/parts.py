@@ -35,7 +35,7 @@ def _summed_in_float32(graph: Graph) -> Graph:
 def _around_network(graph: Graph) -> list[Part]:
     try:
         parts: list[Part] = [*convolutions.cut(graph)]
-    except Unclaimed:
+    except (Unclaimed, RecursionError):  # The second is for a formula that is far too long for one kernel.
         parts = [graph]
     return [_summed_in_float32(x) if isinstance(x, Graph) else x for x in parts if not isinstance(x, Graph) or x.layers]
 

@@ -65,7 +65,7 @@ class Bucket:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """Whether TensorRT or Stretto's own kernels run an engine's transformer blocks, as measured in one bucket."""
+    """Whether TensorRT or Stretto's own kernels run an engine's blocks or convolutions, as measured in one bucket."""
 
     ranges: Ranges
     """Empty for an engine of fixed shapes."""

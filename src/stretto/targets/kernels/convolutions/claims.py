@@ -41,15 +41,13 @@ def _in_one_piece(layer: Layer, makers: Mapping[Tensor, Layer]) -> list[Layer]:
     claim_if(layer.op == layers.Binary("sum") and (result := layer.outputs[0]).rank == 4)
     (b, c, y, x), channels = (index := each_element(result.shape)), fixed(result.shape[1])
     (first, at), *_ = terms = _terms(result, index, makers)
-    step, weight = fixed(at[2].terms[0][1]) if y.terms else 1, makers.get(first.inputs[1])
+    step, weight = fixed(at[2].terms[0][1]) if at[2].terms else 1, makers.get(first.inputs[1])
     rows = [(b, weighted([c], [1], n * channels), weighted([y], [step], n), x) for n in range(len(terms))]
     claim_if(terms == [(first, row) for row in rows] and len(first.inputs) == 2)
     op, old = first.op, weight and weight.op
     if not isinstance(op, layers.Conv) or not isinstance(old, layers.Constant):
         raise Unclaimed
-    claim_if(
-        (old.shape[0], old.shape[2], op.stride[0], op.dilation[0], op.groups) == (len(rows) * channels, 1, 1, 1, 1)
-    )
+    claim_if(old.shape[0] == len(rows) * channels and old.shape[2] == op.stride[0] == op.dilation[0] == op.groups == 1)
     data = old.data.reshape(len(rows), channels * old.shape[1], -1).swapaxes(0, 1).flatten()
     made: list[Layer] = []
     new = layers.Constant(old.dtype, (channels, old.shape[1], len(rows), old.shape[3]), data)

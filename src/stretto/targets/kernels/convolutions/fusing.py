@@ -35,7 +35,9 @@ from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import FLOATS, HALVES
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor
 
-SPANS, MAX_VALUES = (2, 4), 600
+SPAN = 2
+"""Longer spans gain little, and take long to compile."""
+MAX_VALUES = 600
 """A kernel with more values than that takes many seconds to compile."""
 MIN_GROUP = 32
 """Narrower groups are merged, as the tensor cores would stand idle."""
@@ -141,15 +143,16 @@ class Fuser:
 
         def results(span: int) -> Results:
             found = tuple((self._reader.value(tensor, at), Place.of(image, tensor.shape, at)) for at in spread[span])
-            claim_if(len(walk(value for value, _ in found)) <= MAX_VALUES)
+            summed = [core.value] if isinstance(core, Mean) else []
+            claim_if(len(walk([*summed, *(value for value, _ in found)])) <= MAX_VALUES)
             return found
 
         operation = Operation(core, extent, {1: results(1)})
-        for span in SPANS if not core and len(operation.loads) > VECTOR and extent.width > max(SPANS) else ():
-            firsts = whole("x", math.ceil(extent.width / span))
-            spread[span] = [(*index[:-1], weighted([firsts], [span], number)) for number in range(span)]
+        if not core and len(operation.loads) > VECTOR and extent.width > 2 * SPAN:
+            firsts = whole("x", math.ceil(extent.width / SPAN))
+            spread[SPAN] = [(*index[:-1], weighted([firsts], [SPAN], number)) for number in range(SPAN)]
             with suppress(Unclaimed):
-                operation.results[span] = results(span)
+                operation.results[SPAN] = results(SPAN)
         self._operations[tensor], self._reader.stored[tensor], self._indices[tensor] = operation, (image, 0), spread
 
     def _in_memory(self, x: Tensor) -> tuple[Image, int]:
@@ -182,7 +185,7 @@ class Fuser:
             claim_if(x.dtype in HALVES)
             op = layer.op if isinstance(layer.op, layers.Conv) else _POINTWISE
             filters = _filters(self._reader.constant(layer.inputs[1]), op.groups, Extent.of(x))
-            claim_if(filters.terms <= MAX_VECTORS * VECTOR // 2)
+            claim_if(filters.terms <= min(MAX_VECTORS * VECTOR // 2, MAX_ELEMENTS // filters.weight.shape[0]))
             core = Product(*self._in_memory(x), op, filters)
         self._reader.core = layer.outputs[0]
         self._add(tensor, core, Extent.of(layer.outputs[0]), index)

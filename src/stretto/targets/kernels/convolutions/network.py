@@ -13,7 +13,7 @@ from stretto.targets.kernels.convolutions.claims import Network
 from stretto.targets.kernels.convolutions.images import Image, Operation, Product
 from stretto.targets.kernels.convolutions.pixels import write_mean, write_pixels
 from stretto.targets.kernels.convolutions.products import Split, write_product
-from stretto.targets.kernels.convolutions.tiles import MeanTile, NetworkTile, PixelTile, count_tiles, tiles_for
+from stretto.targets.kernels.convolutions.tiles import MeanTile, PixelTile, count_tiles, tiles_for
 from stretto.targets.kernels.kernel import ITEM_BYTES, Action, Clear, Launch
 from stretto.targets.tensorrt.layers.graph import Tensor
 
@@ -46,7 +46,8 @@ class NetworkOnGpu:
         for operation in network.operations:
             alike[_form(operation)].append(operation)
         self.kinds = list(alike.values())
-        self.choices: list[Sequence[NetworkTile]] = [tiles_for(first, self.setting) for first, *_ in self.kinds]
+        self._launch = cache(partial(_written, self.setting))
+        self.choices = tiles_for(self.kinds, self.setting, self._launch)
         """For each kind of operation, the tiles that may suit it."""
         self._counts, sums = 0, 0
         for (first, *_), choices in zip(self.kinds, self.choices, strict=True):
@@ -55,7 +56,6 @@ class NetworkOnGpu:
                 sums = max(sums, count * tile.parts * tile.rows * tile.columns)
         self.offsets: dict[Hashable, int] = {Split.COUNTS: 0, Split.SUMS: aligned(4 * self._counts)}
         self.scratch_bytes = self._place_images(self.offsets[Split.SUMS] + aligned(4 * sums))
-        self._launch = cache(partial(_written, self.setting))
 
     def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(map(fixed, tensor.shape))

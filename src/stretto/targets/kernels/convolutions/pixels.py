@@ -9,6 +9,8 @@ from stretto.targets.kernels.convolutions.writing import PixelWriter
 from stretto.targets.kernels.kernel import Launch
 
 WARPS = 4
+MAX_EARLY = 60
+"""With more loads than that, a thread has no registers to spare for its weights."""
 
 
 def write_pixels(setting: Setting, operation: Operation, tile: PixelTile) -> Launch:
@@ -28,7 +30,7 @@ def write_pixels(setting: Setting, operation: Operation, tile: PixelTile) -> Lau
     if extent.channels == extent.pitch:
         writer.scope.masks.clear()
     writer.find_pixels()
-    if tile.span <= 2:  # A longer one has no registers to spare.
+    if tile.span * len(operation.loads) <= MAX_EARLY:
         writer.load_early(results, operation.awaited, only_weights=False)
     writer.wait()
     writer.finish(results)
@@ -56,7 +58,7 @@ def write_mean(setting: Setting, operation: Operation, tile: MeanTile) -> Launch
         row = own * {count} + tl.minimum(pixel, {count} - 1)
     """)
     writer.find_pixels()
-    writer.add(f"sums += tl.where(pixel < {count}, {writer.value(mean.value, writer.scope)}, 0.0)")
+    writer.add(f"sums += tl.where(pixel < {count}, {writer.computed(mean.value)}, 0.0)")
     writer.depth -= 1
     writer.start_tile(operation.extent)
     writer.add(f"""

@@ -50,7 +50,7 @@ class _ProductWriter(PixelWriter):
         self.weights = self.pointer(self.filters, self.image.dtype)
 
     def locate(self) -> None:
-        """Neighbouring programs share their pixels."""
+        """Rows and lines past the end are not loaded, since requests for the same memory are served in turn."""
         tile, groups, across = self.tile, self.filters.groups, tiles_across(self.operation, self.tile.columns)
         count, width = self.integer(self.extent.rows), self.size(self.extent.channels // groups)
         all_groups = self.integer(groups) if groups > 1 else 1
@@ -64,15 +64,13 @@ class _ProductWriter(PixelWriter):
             live, row = row < {count}, tl.minimum(row, {count} - 1)
             column = left + tl.arange(0, {tile.columns})[None, :]
             inside = column < end
-            lines = tl.minimum(left + tl.arange(0, {tile.columns}), end - 1)[:, None] * {self.all_terms}
+            lines = left + tl.arange(0, {tile.columns})[:, None]
+            needed, lines = lines < end, tl.minimum(lines, end - 1) * {self.all_terms}
         """)
         self.find_pixels()
 
     def prefetch_weights(self) -> None:
-        """The start of the tile's weights, into the GPU's cache, while the kernel before is still running.
-
-        One program does that for all that share them, as requests for one line are served in turn.
-        """
+        """The start of the tile's weights, into the GPU's cache, while the kernel before is still running."""
         share = f"{self.steps} * {self.terms}"
         fetch = PREFETCH.format(f"{self.weights} + lines + tl.minimum(ahead, {self.all_terms} - 1)")
         self.add(f"""
@@ -94,7 +92,8 @@ class _ProductWriter(PixelWriter):
         if tile.mode != "pointers" and self.filters.depth == extent.pitch and _is_large(_as_matrix(self.image)):
             return f"x = {self.tiled(_as_matrix(self.image), tile.rows, self.terms)}.load([top, step * {self.terms}])"
         start = self.pointer(self.image, self.image.dtype, self.first)
-        return f"x = tl.load({start} + row * {self.size(extent.pitch)} + group * {self.all_terms} + term, there, 0.0)"
+        at = f"row * {self.size(extent.pitch)} + group * {self.all_terms} + term"
+        return f"x = tl.load({start} + {at}, there & live, 0.0)"
 
     def _small_quotient(self, x: str, divisor: int) -> str:
         """Of a number below `MAX_VECTORS`. Unlike with `quotient`, the compiler still sees which results are equal."""
@@ -110,6 +109,7 @@ class _ProductWriter(PixelWriter):
             high = down * {self.integer(op.stride[0])} - {self.integer(op.before[0])}
             low = along * {self.integer(op.stride[1])} - {self.integer(op.before[1])}
             corner = ((sample * {height} + high) * {width} + low) * {pitch} + group * {vectors} * {lanes}
+            high = tl.where(live, high, {height})
         """)
         return f"""
             vector = term // {lanes}
@@ -128,7 +128,7 @@ class _ProductWriter(PixelWriter):
         if self.tile.mode != "pointers" and _is_large(self.matrix):
             weights = f"w = {self.tiled(self.matrix, self.tile.columns, self.terms)}.load([left, step * {self.terms}])"
         else:
-            weights = f"w = tl.load({self.weights} + lines + term, there, 0.0)"
+            weights = f"w = tl.load({self.weights} + lines + term, there & needed, 0.0)"
         return [self._pixels() if self.is_pointwise else self._windows(), weights]
 
     def multiply(self, operands: list[str]) -> None:

@@ -4,15 +4,20 @@ The rules come from timing some 30 tiles for each layer of five networks on an H
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from stretto.targets.kernels.blocks.tiles import ProductTile
 from stretto.targets.kernels.blocks.writing import Setting
-from stretto.targets.kernels.convolutions.images import VECTOR, Mean, Operation, Product
+from stretto.targets.kernels.convolutions.images import VECTOR, Operation, Product
+from stretto.targets.kernels.kernel import Kernel, Launch
 
 MAX_PARTS = 8
-CLOSE = 1.25
-"""A second tile is timed if it is expected to take at most so many times as long as the first."""
+NEW_KERNEL = 0.005
+"""A kernel takes half a second to compile, so another must be expected to save this share of the network's time."""
+CLOSE, WEIGHTY = 1.25, 0.05
+"""A second tile is timed if it is expected to be that close. It gets a new kernel only for that share of the time."""
 
 
 class PixelTile(NamedTuple):
@@ -40,6 +45,7 @@ _PRODUCTS = [
     ProductTile(128, 16, 32, 4, 2),
     ProductTile(128, 32, 128, 4, 3),
     ProductTile(64, 64, 256, 4, 4, mode="loads"),
+    ProductTile(64, 128, 128, 4, 4, mode="stores"),
     ProductTile(64, 128, 256, 8, 3, mode="stores"),
     ProductTile(128, 64, 128, 4, 3, mode="stores"),
     ProductTile(128, 128, 128, 4, 3, mode="stores"),
@@ -70,28 +76,50 @@ def _microseconds(operation: Operation, tile: ProductTile, processors: int) -> f
     return math.hypot(math.ceil(programs / together) * waiting, programs * working)
 
 
-def _product_tiles(operation: Operation, setting: Setting) -> list[ProductTile]:
-    def cost(tile: ProductTile) -> float:
-        return _microseconds(operation, tile, setting.processors)
+def _suited(tile: ProductTile, operation: Operation, setting: Setting) -> ProductTile:
+    assert isinstance(operation.core, Product)
+    if tile.mode == "stores" and 2 * operation.core.filters.terms <= tile.depth:
+        tile = tile._replace(stages=1)
+    return tile if setting.capability in range(90, 110) else tile._replace(mode="pointers")
 
+
+def _product_tiles(operation: Operation, setting: Setting) -> dict[NetworkTile, float]:
+    cost = partial(_microseconds, operation, processors=setting.processors)
     split = min((_SPLIT._replace(parts=parts) for parts in range(2, MAX_PARTS + 1)), key=cost)
-    first, second, *_ = sorted([*_PRODUCTS, split], key=cost)
-    chosen = [first, second] if cost(second) <= CLOSE * cost(first) else [first]
-    return chosen if setting.capability in range(90, 110) else [x._replace(mode="pointers") for x in chosen]
+    return {_suited(x, operation, setting): cost(x) for x in sorted([*_PRODUCTS, split], key=cost)[:4]}
 
 
-def _pixel_tiles(operation: Operation, processors: int) -> list[PixelTile]:
-    each = operation.extent.rows * operation.extent.pitch / VECTOR / processors
-    if len(operation.results) == 1:
-        return [PixelTile(1, 2 if each > 700 and len(operation.loads) <= VECTOR else 1)]
-    spans = (1,) if each < 180 else (2,) if each < 1400 else (4, 2)
-    return [PixelTile(span, 1) for span in spans if span in operation.results] or [PixelTile(1, 1)]
+def expected_times(operation: Operation, setting: Setting) -> dict[NetworkTile, float]:
+    """The tiles that may suit it, each with a guess at its microseconds."""
+    if isinstance(operation.core, Product):
+        return _product_tiles(operation, setting)
+    extent = operation.core.extent if operation.core else operation.extent
+    vectors = extent.rows * extent.pitch / VECTOR / setting.processors
+    microseconds = 1.5 + vectors / 500
+    if operation.core:
+        return {next((x for x in _MEANS if extent.height * extent.width <= x.rows), _MEANS[-1]): microseconds}
+    span = max(operation.results) if vectors > 180 else 1
+    return {PixelTile(span, 2 if vectors > 700 and len(operation.loads) <= VECTOR else 1): microseconds}
 
 
-def tiles_for(operation: Operation, setting: Setting) -> list[NetworkTile]:
-    if isinstance(operation.core, Mean):
-        pixels = operation.core.extent.height * operation.core.extent.width
-        return [
-            MeanTile(64, 32, 4) if pixels <= 64 else MeanTile(256, 16, 4) if pixels <= 256 else MeanTile(1024, 16, 8)
-        ]
-    return [*(_product_tiles(operation, setting) if operation.core else _pixel_tiles(operation, setting.processors))]
+def tiles_for(
+    kinds: Sequence[Sequence[Operation]], setting: Setting, write: Callable[[Operation, NetworkTile], Launch]
+) -> list[list[NetworkTile]]:
+    """For each kind of operation. The slowest kinds choose first, and the others share their kernels if they can."""
+    times = [{tile: len(kind) * x for tile, x in expected_times(kind[0], setting).items()} for kind in kinds]
+    total, kernels = sum(min(x.values()) for x in times), set[Kernel]()
+    chosen: list[list[NetworkTile]] = [[] for _ in kinds]
+    slowest = sorted(zip(kinds, times, chosen, strict=True), key=lambda item: -min(item[1].values()))
+
+    def is_new(operation: Operation, tile: NetworkTile) -> bool:
+        return write(operation, tile).kernel not in kernels
+
+    for kind, expected, tiles in slowest:
+        tiles.append(min(expected, key=lambda x: expected[x] + NEW_KERNEL * total * is_new(kind[0], x)))
+        kernels.update(write(operation, tiles[0]).kernel for operation in kind)
+    for kind, expected, tiles in slowest:
+        first = expected[tiles[0]]
+        close = (x for x in expected if x != tiles[0] and expected[x] <= CLOSE * first)
+        tiles.extend([x for x in close if first >= WEIGHTY * total or not is_new(kind[0], x)][:1])
+        kernels.update(write(operation, tiles[-1]).kernel for operation in kind)
+    return chosen

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from stretto.targets.kernels.blocks.indices import Digit, Position, fixed, weighted, whole
 from stretto.targets.kernels.blocks.values import Value, walk
 from stretto.targets.kernels.blocks.writing import Scope, Setting, Writer, widened
-from stretto.targets.kernels.convolutions.images import VECTOR, Extent, Image, Place, Results
+from stretto.targets.kernels.convolutions.images import MAX_ELEMENTS, VECTOR, Extent, Image, Place, Results
 from stretto.targets.tensorrt.layers.graph import Tensor
 
 _NAMES = {"b": "sample", "y": "down", "x": "along", "c": "column"}
@@ -29,10 +29,9 @@ class PixelWriter(Writer):
 
     def quotient(self, x: str, divisor: int) -> str:
         """By a multiplication, as a GPU has no instruction that divides."""
-        shift = (divisor - 1).bit_length()
-        factor = self.integer((1 << 31 + shift) // divisor + 1 - (1 << 32))
-        high = f"tl.umulhi(tl.cast({x} * 2, tl.uint32), tl.cast({factor}, tl.uint32))"
-        return f"({high}.to(tl.int32) >> {self.integer(shift)})"
+        shift = MAX_ELEMENTS.bit_length() - 1 + (divisor - 1).bit_length()
+        factor = self.integer((1 << shift) // divisor + 1)
+        return f"(tl.cast({x}, tl.int64) * {factor} >> {self.integer(shift)}).to(tl.int32)"
 
     def find_pixels(self) -> None:
         """From `row`. The compiler drops this if nothing uses it."""
@@ -45,8 +44,7 @@ class PixelWriter(Writer):
 
     def _name(self, key: Hashable, formula: Callable[[], str]) -> str:
         if key not in self._named:
-            text = formula()
-            self._named[key] = self.named(text)
+            self._named[key] = self.named(formula())
         return self._named[key]
 
     def _term(self, digit: Digit, step: int, is_address: bool) -> str:
@@ -99,8 +97,12 @@ class PixelWriter(Writer):
             if is_weight or not (only_weights or value.detail.memory in awaited):
                 self.scope.names[value] = self.named(self._loaded(value.detail, "" if is_weight else ".cg"))
 
+    def computed(self, root: Value) -> str:
+        """Operands first, so that a long formula needs no deep recursion."""
+        return [self.value(value, self.scope) for value in walk([root])][-1]
+
     def finish(self, results: Results) -> None:
-        names = [self.value(value, self.scope) for value, _ in results]
+        names = [self.computed(value) for value, _ in results]
         for name, (_, place) in zip(names, results, strict=True):
             self.store(name, place)
 
