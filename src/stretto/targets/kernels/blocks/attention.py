@@ -5,7 +5,7 @@ import math
 from stretto.targets.kernels.blocks.indices import Position, whole
 from stretto.targets.kernels.blocks.masks import when_open, window_of
 from stretto.targets.kernels.blocks.schedule import Operation
-from stretto.targets.kernels.blocks.tiles import MIN_COPIED_BYTES, AttentionTile
+from stretto.targets.kernels.blocks.tiles import AttentionTile, suits_copy_engine
 from stretto.targets.kernels.blocks.values import Attention, Value, walk
 from stretto.targets.kernels.blocks.writing import LOG2_E, TYPES, Scope, Table, Writer, dot, next_power_of_two
 from stretto.targets.kernels.kernel import Launch, Tiled
@@ -53,8 +53,8 @@ def _lies_by_heads(matrix: Tiled, at: Position, size: int) -> bool:
     """Whether the GPU's copy engine can fetch the keys of one head."""
     (lowest, step), *others = at.terms
     is_dense = at.variables == {"c"} and (lowest.unit, step, lowest.extent % size) == (1, 1, 0)
-    is_aligned = not any(number % 8 for number in (at.offset, matrix.columns, *(step for _, step in others)))
-    return is_dense and is_aligned and 2 * matrix.rows * matrix.columns >= MIN_COPIED_BYTES
+    is_aligned = not any(number % 8 for number in (at.offset, *(step for _, step in others)))
+    return is_dense and is_aligned and suits_copy_engine(matrix)
 
 
 def _write_keys(writer: Writer, operation: Operation, tile: AttentionTile, keys: str, masks_keys: bool) -> None:

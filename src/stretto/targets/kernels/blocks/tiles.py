@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from stretto.targets.kernels.blocks.schedule import Operation
 from stretto.targets.kernels.blocks.values import Attention, Product
 from stretto.targets.kernels.blocks.writing import MAX_PARTS, Setting, next_power_of_two
-from stretto.targets.kernels.kernel import ITEM_BYTES
+from stretto.targets.kernels.kernel import ITEM_BYTES, Tiled
 
 MIN_COPIED_BYTES = 128 << 10
 """Drivers up to CUDA 13.1 make a faulty descriptor for a smaller matrix."""
@@ -66,6 +66,11 @@ _LARGE = [
 ]
 
 
+def suits_copy_engine(matrix: Tiled) -> bool:
+    row_bytes = matrix.columns * ITEM_BYTES[matrix.dtype]
+    return matrix.rows * row_bytes >= MIN_COPIED_BYTES and row_bytes % 16 == 0
+
+
 def has_library(operation: Operation) -> bool:
     """Whether cuBLASLt can do it. In FP8, that takes one scale for the whole weight."""
     product = operation.core
@@ -99,7 +104,7 @@ def product_tiles(operation: Operation, setting: Setting, may_split: bool) -> li
     if product.weights.widened:
         return _widening_tiles(operation, rows, processors, may_split)
     width, depth = operation.width * len(operation.own), product.operand.width * ITEM_BYTES[product.operand.value.dtype]
-    is_roomy = setting.capability in range(90, 110)
+    is_roomy = setting.has_copy_engine
     copies = is_roomy and min(setting.room, product.width) * depth >= MIN_COPIED_BYTES
     library = [LIBRARY] * has_library(operation)
 
@@ -134,5 +139,5 @@ def attention_tiles(operation: Operation, setting: Setting) -> list[AttentionTil
     programs = setting.sequences * math.ceil(setting.length / 64) * attention.width // attention.size
     if programs <= setting.processors:
         return [AttentionTile(64, 64, 4, 3), AttentionTile(32, 128, 4, 2, False), AttentionTile(16, 128, 4, 2, False)]
-    copies = setting.capability in range(90, 110)
+    copies = setting.has_copy_engine
     return [AttentionTile(64, 64, 4, 2, True, 128, copies), AttentionTile(64, 64, 4, 3, True, 168, copies)]

@@ -97,6 +97,11 @@ class Setting:
     """Whether the matrices of one product are copied into one, or else are each read where they lie."""
 
     @property
+    def has_copy_engine(self) -> bool:
+        """Whether the kernels use one. Those GPUs have room for deep tiles too."""
+        return self.capability in range(90, 110)
+
+    @property
     def rows(self) -> int:
         return self.sequences * self.length
 

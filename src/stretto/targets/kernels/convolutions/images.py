@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stretto.graph.sizes import Shape
-from stretto.targets.kernels.blocks.indices import Index, Position, claim_if, fixed, strides, weighted, whole
+from stretto.targets.kernels.blocks.indices import Index, Position, claim_if, fixed, flattened, weighted, whole
 from stretto.targets.kernels.blocks.values import Value, walk
 from stretto.targets.kernels.convolutions.filters import Filters
 from stretto.targets.tensorrt import layers
@@ -79,7 +79,7 @@ class Place(NamedTuple):
     @classmethod
     def of(cls, memory: Image | Tensor | layers.Constant, shape: Shape, index: Index) -> "Place":
         claim_if(math.prod(shape) <= MAX_ELEMENTS)
-        at = memory.position(index) if isinstance(memory, Image) else weighted(index, strides(shape))
+        at = memory.position(index) if isinstance(memory, Image) else flattened(index, shape)
         return cls(memory, memory.dtype, at, limits_of(index, shape))
 
 

@@ -5,7 +5,7 @@ from enum import Enum
 
 from stretto.targets.kernels.blocks.indices import whole
 from stretto.targets.kernels.blocks.products import PREFETCH
-from stretto.targets.kernels.blocks.tiles import MIN_COPIED_BYTES, ProductTile
+from stretto.targets.kernels.blocks.tiles import ProductTile, suits_copy_engine
 from stretto.targets.kernels.blocks.writing import TYPES, Setting
 from stretto.targets.kernels.convolutions.images import (
     MAX_VECTORS,
@@ -26,10 +26,6 @@ class Split(Enum):
 
     SUMS = "the partial sums of each tile"
     COUNTS = "how many of them are there; 0 between kernels"
-
-
-def _is_large(matrix: Tiled) -> bool:
-    return 2 * matrix.rows * matrix.columns >= MIN_COPIED_BYTES and matrix.columns % VECTOR == 0
 
 
 def _as_matrix(image: Image) -> Tiled:
@@ -89,7 +85,7 @@ class _ProductWriter(PixelWriter):
     def _pixels(self) -> str:
         """The lines that load `x`, for a window of one pixel that visits them all."""
         extent, tile = self.image.extent, self.tile
-        if tile.mode != "pointers" and self.filters.depth == extent.pitch and _is_large(_as_matrix(self.image)):
+        if tile.mode != "pointers" and self.filters.depth == extent.pitch and suits_copy_engine(_as_matrix(self.image)):
             return f"x = {self.tiled(_as_matrix(self.image), tile.rows, self.terms)}.load([top, step * {self.terms}])"
         start = self.pointer(self.image, self.image.dtype, self.first)
         at = f"row * {self.size(extent.pitch)} + group * {self.all_terms} + term"
@@ -125,7 +121,7 @@ class _ProductWriter(PixelWriter):
 
     def operands(self) -> list[str]:
         """The lines that load `x` and `w` at each step. What they need is worked out now, before the wait."""
-        if self.tile.mode != "pointers" and _is_large(self.matrix):
+        if self.tile.mode != "pointers" and suits_copy_engine(self.matrix):
             weights = f"w = {self.tiled(self.matrix, self.tile.columns, self.terms)}.load([left, step * {self.terms}])"
         else:
             weights = f"w = tl.load({self.weights} + lines + term, there & needed, 0.0)"
@@ -164,7 +160,7 @@ class _ProductWriter(PixelWriter):
         extent, alike = self.extent, Image(place.dtype, self.extent)
         matrix = Tiled(place.memory, place.dtype, extent.rows, extent.channels)
         is_matrix = isinstance(place.memory, Image) and place.at == alike.position(each_element(extent))
-        if self.tile.mode == "stores" and self.filters.groups == 1 and is_matrix and _is_large(matrix):
+        if self.tile.mode == "stores" and self.filters.groups == 1 and is_matrix and suits_copy_engine(matrix):
             target = self.tiled(matrix, self.tile.rows, self.tile.columns)
             self.add(f"{target}.store([top, left], {name}.to({TYPES[place.dtype][1]}))")
         else:

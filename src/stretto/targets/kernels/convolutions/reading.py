@@ -24,6 +24,8 @@ from stretto.targets.tensorrt.layers.sampling import Resize
 
 MAX_TAPS = 49
 """A kernel has a line for each tap of a pool or of a depthwise convolution."""
+_LIGHT = (*ELEMENTWISE, *indices.VIEWS, layers.Concat)
+"""The layers of which each element is made of one element of each input."""
 
 
 def is_depthwise(layer: Layer) -> bool:
@@ -64,7 +66,7 @@ class PixelReader(Reader):
             if tensor.dtype in FLOATS and math.prod(tensor.shape) == 1:
                 return self._number(as_tensor(layer.op).item())
             return self._load(Place.of(layer.op, tensor.shape, index))
-        if layer and isinstance(layer.op, (*ELEMENTWISE, *indices.VIEWS, layers.Concat)):
+        if layer and isinstance(layer.op, _LIGHT):
             try:
                 return self._computed(tensor, index)
             except indices.Unclaimed:
@@ -94,7 +96,7 @@ class PixelReader(Reader):
                 scaled = self._value("prod", *self._operands(layer, index), self._number(slope))
                 line = self._value("sum", scaled, self._number(offset))
                 return self._value("clip", line, self._number(0), self._number(1), dtype=tensor.dtype)
-        claim_if(isinstance(layer.op, (*ELEMENTWISE, *indices.VIEWS, layers.Concat)))
+        claim_if(isinstance(layer.op, _LIGHT))
         return super()._computed(tensor, index)
 
     def _elementwise(self, layer: Layer, args: list[Value]) -> Value:

@@ -80,7 +80,7 @@ def _suited(tile: ProductTile, operation: Operation, setting: Setting) -> Produc
     assert isinstance(operation.core, Product)
     if tile.mode == "stores" and 2 * operation.core.filters.terms <= tile.depth:
         tile = tile._replace(stages=1)
-    return tile if setting.capability in range(90, 110) else tile._replace(mode="pointers")
+    return tile if setting.has_copy_engine else tile._replace(mode="pointers")
 
 
 def _product_tiles(operation: Operation, setting: Setting) -> dict[NetworkTile, float]:
