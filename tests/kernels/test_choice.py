@@ -14,12 +14,14 @@ from stretto.cli import timing
 from stretto.compiled import runner_of
 from stretto.runtime import bucketing, choosing
 from stretto.runtime.mixed import MixedPlan
-from stretto.runtime.stopwatch import Stopwatch
+from stretto.runtime.stopwatch import ATTEMPTS, Stopwatch, undisturbed
 from stretto.runtime.trial import relative_error
 from stretto.targets.kernels.blocks import claims, writing
+from stretto.targets.kernels.blocks.tiles import AttentionTile, ProductTile
 from stretto.targets.tensorrt.step import Choice
 from tests.harness import DEVICE, GPU
 from tests.kernels.graphs import is_one_graph
+from tests.kernels.on_kernels import use_tiles
 from tests.kernels.transformers_of import Text, masked_mean, of_lengths
 
 RANGES = ["batch=1..5,length=2..40"] * 2
@@ -67,6 +69,21 @@ def test_a_choice_from_another_machine_is_kept_until_a_gpu_makes_its_own():
     assert "Own kernels" in str(loaded.report)
 
 
+def test_a_steady_timing_is_taken_once():
+    attempts = iter([[[1.1, 1.0, 1.0, 1.1], [2.0, 2.2, 2.3, 2.2]], "never asked for"])
+    assert undisturbed(attempts.__next__) == [1.0, 2.1] and len(list(attempts)) == 1
+
+
+def test_a_timing_that_other_work_disturbs_is_taken_again():
+    disturbed, steady = [[5, 3, 5, 5], [2, 2, 4, 4]], [[2.5] * 4, [2.75] * 4]
+    assert undisturbed(iter([disturbed, steady]).__next__) == [2.5, 2.75]
+
+
+def test_on_a_gpu_that_stays_busy_the_fastest_turns_count():
+    attempts = [[[5, 3, 5, 5], [2, 2, 4, 4]]] * (ATTEMPTS - 2) + [[[1, 3, 5, 5], [4] * 4]] * 2
+    assert undisturbed(iter(attempts).__next__) == [1, 2]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shapes", [None, RANGES])
 def test_the_file_and_the_cache_each_spare_the_measuring(shapes, monkeypatch, tmp_path):
@@ -94,6 +111,18 @@ def test_tensorrt_keeps_the_blocks_where_it_is_faster_or_alone(monkeypatch):
     fast = stretto.compile(model, args, cache=False)
     assert [x.runs_on for x in fast.report.blocks] == ["TensorRT"] and not runs_on_kernels(fast)
     assert is_right(fast, model, args)
+
+
+@pytest.mark.gpu
+def test_tensorrt_must_win_twice(monkeypatch):
+    monkeypatch.setattr(choosing, "HANDICAP", 1)
+    use_tiles(monkeypatch, ProductTile(64, 64, 128, 4, 3), AttentionTile(16, 16, 4, 2))
+    kernels_and_tensorrt = iter([[3e-3, 2e-3], [1e-3, 2e-3]])
+    monkeypatch.setattr(choosing, "seconds_of", lambda graphs: next(kernels_and_tensorrt))
+    model, args = encoder(), request(9, 4)
+    fast = stretto.compile(model, args, cache=False)
+    assert [(x.runs_on, x.kernels_seconds) for x in fast.report.blocks] == [("kernels", 1e-3)]
+    assert runs_on_kernels(fast) and is_right(fast, model, args)
 
 
 @pytest.mark.gpu

@@ -158,11 +158,14 @@ class Chooser:
         table, device, graph = self._table, self._table.site.device, self._table.step.graph
         point = table.ladder.inside(choice.ranges) if graph.dynamic else {}
         inputs = usual_inputs(graph, point, any(stack.skips_rows for stack in plan.loaded.stacks))
-        tiles, ours = self._tune(plan, inputs, point)
-        with closing(ours), closing(Stopwatch(rival, inputs, point, device)) as theirs:
-            kernels, tensorrt = seconds_of([ours.record(), theirs.record()])
-        choice = replace(choice, tensorrt_seconds=tensorrt, kernels_seconds=kernels)
-        if kernels > HANDICAP * tensorrt:
+        for _ in range(2):  # Other work on the GPU can spoil the tuning, which only ever harms the kernels.
+            tiles, ours = self._tune(plan, inputs, point)
+            with closing(ours), closing(Stopwatch(rival, inputs, point, device)) as theirs:
+                kernels, tensorrt = seconds_of([ours.record(), theirs.record()])
+            choice = replace(choice, tensorrt_seconds=tensorrt, kernels_seconds=kernels)
+            if kernels <= HANDICAP * tensorrt:
+                break
+        else:
             return replace(choice, engines=())
         given = usual_inputs(graph, point, False) if table.site.skips_padding else None
         if all(is_wrong(plan, point, device, lambda: rival, evaluates, given) for evaluates in (False, True)):

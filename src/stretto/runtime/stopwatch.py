@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import chain, pairwise
 
 import torch
 
@@ -17,6 +17,8 @@ from stretto.runtime.workspace import Workspace
 from stretto.targets.tensorrt.layers.graph import Graph
 
 ROUNDS, SECONDS_A_TURN = 2, 5e-4
+ATTEMPTS, STEADY = 8, 1.2
+"""A GPU's own clock moves a graph's time by less than this factor. Another process's turn on it adds more."""
 
 
 def usual_inputs(graph: Graph, point: Point, has_padding: bool) -> list[torch.Tensor]:
@@ -67,9 +69,24 @@ def _in_turn(graphs: Sequence[CudaGraph], count: int) -> list[float]:
     return [start.elapsed_time(end) / 1e3 / count for start, end in pairwise(events)]
 
 
-def seconds_of(graphs: Sequence[CudaGraph]) -> list[float]:
-    """They take turns, there and back, so that other work and the GPU's changing clock weigh on all alike."""
-    count = math.ceil(SECONDS_A_TURN / max(min(_in_turn(graphs, 1)), 1e-5))
+def _turns(graphs: Sequence[CudaGraph], count: int) -> list[list[float]]:
+    """There and back, so that the GPU's changing clock weighs on all alike."""
     order = [*graphs, *reversed(graphs)] * ROUNDS
     turns = list(zip(order, _in_turn(order, count), strict=True))
-    return [statistics.mean(sorted(seconds for x, seconds in turns if x is graph)[:-ROUNDS]) for graph in graphs]
+    return [[seconds for x, seconds in turns if x is graph] for graph in graphs]
+
+
+def undisturbed(attempt: Callable[[], list[list[float]]]) -> list[float]:
+    """The mean of each one's fastest turns: in the first steady attempt, or if there is none, in all of them."""
+    attempts = []
+    for _ in range(ATTEMPTS):
+        attempts.append(attempt())
+        if all(max(turns) <= STEADY * min(turns) for turns in attempts[-1]):
+            del attempts[:-1]
+            break
+    return [statistics.mean(sorted(chain(*turns))[:ROUNDS]) for turns in zip(*attempts, strict=True)]
+
+
+def seconds_of(graphs: Sequence[CudaGraph]) -> list[float]:
+    count = math.ceil(SECONDS_A_TURN / max(min(_in_turn(graphs, 1)), 1e-5))
+    return undisturbed(lambda: _turns(graphs, count))
