@@ -12,7 +12,7 @@ from stretto.targets.tensorrt import layers
 from stretto.targets.tensorrt.layers.dtypes import HALVES
 from stretto.targets.tensorrt.layers.graph import Graph, Layer, Tensor, append_layer, needed_layers
 
-MIN_CONVOLUTIONS, MIN_WEIGHTS, MIN_SHARE = 8, 1 << 19, 0.5
+MIN_CONVOLUTIONS, MIN_WEIGHTS, MIN_SHARE = 8, 1 << 18, 0.5
 """A smaller network, or a smaller share of an engine's, cannot repay the seconds that its kernels take to compile."""
 
 
