@@ -9,12 +9,17 @@ import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 CACHES = ("STRETTO_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 """Through the last, the driver's, one contender would get the kernels that another has compiled."""
 START_SECONDS = 180
+
+
+class _Failed(NamedTuple):
+    cause: str
 
 
 def _serve(make, cache, pipe):
@@ -27,10 +32,10 @@ def _serve(make, cache, pipe):
         while True:
             method, arguments = pipe.recv()
             pipe.send(getattr(served, method)(*arguments))
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
         sys.stderr.flush()
-        pipe.send(None)
+        pipe.send(_Failed(traceback.format_exception_only(error)[0].splitlines()[0]))
 
 
 def _children(parent):
@@ -81,16 +86,16 @@ class Worker:
     def wait(self, stage="start", seconds=START_SECONDS):
         """The next answer. If it fails or is late, this says so, ends the process and gives None."""
         try:
-            late = not self._pipe.poll(max(seconds, 0))
-            answer = None if late else self._pipe.recv()
+            answer = self._pipe.recv() if self._pipe.poll(max(seconds, 0)) else _Failed("it ran out of time")
         except (EOFError, OSError):
-            late, answer = False, None
-        if answer is None:
-            self.failure = f"{stage} ran out of time" if late else f"{stage} failed"
+            self._process.join(1)
+            answer = _Failed(f"its process ended with code {self._process.exitcode}")
+        if isinstance(answer, _Failed):
+            self.failure = f"{stage} failed: {answer.cause}"
             print(f"{self.label}: {self.failure}", flush=True)
             self.close()
-        else:
-            self.pause()
+            return None
+        self.pause()
         return answer
 
     def fileno(self):
