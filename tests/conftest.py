@@ -1,7 +1,11 @@
+import gc
+
 import pytest
 import torch
 
 from stretto.runtime import bucketing
+
+gc.set_threshold(20_000)  # Tracing makes millions of objects, and each full collection walks all of PyTorch.
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-import triton
 
 from stretto.graph.passes import small_weights
 from stretto.integrations.transformers import building
@@ -15,14 +14,14 @@ from stretto.runtime.decoding.room import Extent, Room
 from stretto.runtime.decoding.sequences import Decoding, Sequences
 from stretto.runtime.table import Site
 from stretto.runtime.trial import relative_error
-from stretto.targets.kernels.compiling import compile_kernel, function_of
+from stretto.targets.kernels.compiling import compile_kernel
 from stretto.targets.kernels.decoding.passes import KINDS, Kind
 from stretto.targets.kernels.kernel import Clear, Launch, Pointer
 from stretto.targets.tensorrt import library
 from tests.generation.models import WORDS, quantized, tiny, with_clamped_experts
 from tests.harness import DEVICE, GPU
 from tests.kernels.stacks import dtype_named
-from tests.kernels.without_gpu import SHARED_BYTES, interpreted
+from tests.kernels.without_gpu import SHARED_BYTES, interpreted, jitted
 
 CPU = torch.device("cpu")
 
@@ -52,7 +51,7 @@ class Written(Launches):
                 for x in action.arguments
             )
             with interpreted():
-                triton.jit(function_of(action.kernel))[action.programs,](*given)
+                jitted(action.kernel)[action.programs,](*given)
 
 
 def step_for(model, batch, length, source=9):
@@ -164,7 +163,7 @@ def test_keys_before_a_window_are_not_read():
 @pytest.mark.parametrize("choice", [0, -1])
 def test_small_weights(bits, choice, monkeypatch):
     monkeypatch.setattr(small_weights, "MIN_ELEMENTS", 512)
-    pair = Pair(quantized(tiny("llama", torch.float16), bits))
+    pair = Pair(quantized(tiny("llama", torch.float16, num_hidden_layers=1), bits))
     products = [x.core for x in pair.kernels.decoder.operations if hasattr(x.core, "weights")]
     assert {x.weights.widened.bits for x in products[:-1]} == {bits}
     pair.use_choice(choice)

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.graph.sizes import evaluate, evaluate_shape
@@ -11,7 +10,6 @@ from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket
 from stretto.targets.kernels.blocks.values import Stack
 from stretto.targets.kernels.blocks.weights import DTYPES, Packed, laid_out
 from stretto.targets.kernels.blocks.writing import Table
-from stretto.targets.kernels.compiling import function_of
 from stretto.targets.kernels.convolutions.claims import Network
 from stretto.targets.kernels.convolutions.filters import Filters
 from stretto.targets.kernels.convolutions.network import NetworkOnGpu
@@ -20,7 +18,7 @@ from stretto.targets.kernels.parts import split
 from stretto.targets.tensorrt import reference
 from stretto.targets.tensorrt.layers import Constant
 from stretto.targets.tensorrt.padding.capacity import ranged_symbols, true_sizes
-from tests.kernels.without_gpu import interpreted
+from tests.kernels.without_gpu import interpreted, jitted
 
 PROCESSORS = 132
 
@@ -78,7 +76,7 @@ def _run_stack(bucket, chosen, values, point, true):
         elif isinstance(action, Launch):
             programs = min(action.programs, 3) if action.loops else action.programs
             with interpreted():
-                triton.jit(function_of(action.kernel))[programs,](*map(argument, action.arguments, action.kernel.types))
+                jitted(action.kernel)[programs,](*map(argument, action.arguments, action.kernel.types))
         else:
             operand, matrix, bias, result, *scales = (x and typed(x) for x in action)
             scale = math.prod(scales) if action.matrix_scale else 1

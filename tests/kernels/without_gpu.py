@@ -1,7 +1,9 @@
 """Two things to do with a launch of a Triton kernel where there is no GPU: interpret it, or only compile it."""
 
 import contextlib
+import functools
 import inspect
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,12 +14,28 @@ from triton.compiler import ASTSource
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from stretto.targets.kernels.compiling import function_of
+
 _POINTERS = {
     torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64",
 }  # fmt: skip
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 core = tl.core
 """The interpreter patches those of Triton's modules that a function's globals name, and `tl.sum` needs this one."""
+_numpy_type = functools.cache(interpreter._get_np_dtype)
+
+
+@functools.cache
+def jitted(kernel):
+    """The interpreter rewrites each new function that it meets."""
+    return triton.jit(function_of(kernel))
+
+
+def _spare_waste(patch):
+    """For each op, the interpreter builds its table of types, and a test for overflow whose result it then drops."""
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    patch.setattr(interpreter, "_get_np_dtype", lambda x: _numpy_type(tl.uint64 if x.scalar.is_ptr() else x.scalar))
 
 
 @contextlib.contextmanager
@@ -44,6 +62,7 @@ def interpreted():
         patch.setattr(JITFunction, "run", run)
         patch.setattr(JITFunction, "__call__", call)
         patch.setattr(interpreter, "_convert_float", convert)
+        _spare_waste(patch)
         yield
 
 
