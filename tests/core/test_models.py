@@ -63,7 +63,8 @@ def test_resnet(size, precision):
 
 @every_size
 def test_vit(size, precision):
-    model = transformer(transformers.ViTForImageClassification, "google/vit-base-patch16-224", size, SMALL)
+    head = {"num_labels": 1000}  # The default two logits may both lie near zero, where a relative error is noise.
+    model = transformer(transformers.ViTForImageClassification, "google/vit-base-patch16-224", size, SMALL, **head)
     calls = [{"pixel_values": torch.randn(b, 3, 224, 224)} for b in (1, 8)]
     compare(model, calls, {"pixel_values": "1..8,3,224,224"}, precision)
 
