@@ -163,7 +163,7 @@ def test_keys_before_a_window_are_not_read():
 @pytest.mark.parametrize("choice", [0, -1])
 def test_small_weights(bits, choice, monkeypatch):
     monkeypatch.setattr(small_weights, "MIN_ELEMENTS", 512)
-    pair = Pair(quantized(tiny("llama", torch.float16, num_hidden_layers=1), bits))
+    pair = Pair(quantized(tiny("llama", torch.float16), bits))
     products = [x.core for x in pair.kernels.decoder.operations if hasattr(x.core, "weights")]
     assert {x.weights.widened.bits for x in products[:-1]} == {bits}
     pair.use_choice(choice)
