@@ -11,6 +11,7 @@ import torch
 from stretto.archive.cache import CacheOption, open_cache
 from stretto.compiled import CompiledModule
 from stretto.compiler import tuning
+from stretto.compiler.head_start import head_start
 from stretto.compiler.options import Options, names_of, precision_of
 from stretto.compiler.pipeline import Compiler, building_for, trace_model, trace_sparing
 from stretto.compiler.recipe import Recipe
@@ -115,16 +116,17 @@ def compile(  # noqa: A001
             "`tune` times the model on its example inputs, and there are none. Pass real ones as `args`."
         )
     listed = listed_points(source.symbols, specialize)
-    captured, options = trace_sparing(source, options)
-    source, captured = _checked(source, captured)
-    compiler = Compiler(source.signature, captured, store)
-    with building_for(source.device):
-        if options.eight_bits:
-            compiler.calibrate(options, read_calls(source.signature, calibration))
-        if tune and source.example is not None:
-            program, options = tuning.tune(compiler, options, list(source.example))
-        else:
-            program = compiler.build(options)
+    with head_start(source, options):
+        captured, options = trace_sparing(source, options)
+        source, captured = _checked(source, captured)
+        compiler = Compiler(source.signature, captured, store)
+        with building_for(source.device):
+            if options.eight_bits:
+                compiler.calibrate(options, read_calls(source.signature, calibration))
+            if tune and source.example is not None:
+                program, options = tuning.tune(compiler, options, list(source.example))
+            else:
+                program = compiler.build(options)
     recipe = Recipe.of(source, captured, options)
     return CompiledModule(
         replace(program, listed=listed, buckets=buckets),

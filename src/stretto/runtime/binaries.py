@@ -36,6 +36,8 @@ class Binaries:
         self._device, self._store, gpu = device.index, store, torch.cuda.get_device_properties(device)
         self.capability, self.processors = 10 * gpu.major + gpu.minor, gpu.multi_processor_count
         self._shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self._lost: dict[Kernel, str] = {}
+        """Why their build process failed. That may be no fault of theirs, so the next compile tries them again."""
 
     def _key(self, kernel: Kernel) -> str:
         return f"kernel; Triton {triton_release()}; sm_{self.capability}; {kernel}"
@@ -44,7 +46,7 @@ class Binaries:
         if (kernel, self.capability) not in _compiled and self._store and (kept := self._store.get(self._key(kernel))):
             head, _, cubin = kept.partition(b"\n")
             _compiled[kernel, self.capability] = Binary(cubin, *json.loads(head))
-        return _compiled.get((kernel, self.capability))
+        return _compiled.get((kernel, self.capability), self._lost.get(kernel))
 
     def jobs(self, kernels: Iterable[Kernel]) -> list[tuple[list[Kernel], Job]]:
         """For those that are not compiled yet. Give each job's reply to `keep`."""
@@ -55,8 +57,10 @@ class Binaries:
         return [(missing[first::count], partial(job, kernels=missing[first::count])) for first in range(count)]
 
     def keep(self, kernels: Sequence[Kernel], reply: Sequence[Binary | str] | StrettoError) -> None:
-        binaries = [str(reply)] * len(kernels) if isinstance(reply, StrettoError) else reply
-        for kernel, binary in zip(kernels, binaries, strict=True):
+        if isinstance(reply, StrettoError):
+            self._lost |= dict.fromkeys(kernels, str(reply))
+            return
+        for kernel, binary in zip(kernels, reply, strict=True):
             _compiled[kernel, self.capability] = binary
             if self._store and isinstance(binary, Binary):
                 self._store.put(self._key(kernel), json.dumps(binary[1:]).encode() + b"\n" + binary.cubin)

@@ -10,6 +10,9 @@ from typing import Any
 from stretto.errors import summarize
 from stretto.targets.kernels.kernel import Binary, Kernel
 
+_SMALLEST = Kernel("def clear(p0):\n    tl.store(p0, 0)\n", "clear", ("*i32",), warps=1, stages=1)
+"""Compiling it makes a process load all of Triton."""
+
 
 def function_of(kernel: Kernel) -> Any:
     import triton.language  # noqa: PLC0415 (Triton is optional)
@@ -44,9 +47,9 @@ def compile_all(bench: object, kernels: Sequence[Kernel], capability: int, threa
         try:
             return compile_kernel(kernel, capability)
         except Exception as error:
-            return summarize(error)
+            return getattr(error, "error_message", None) or summarize(error)  # Triton's first line is only a place.
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(threads) as pool:
         os.environ |= {"TRITON_CACHE_DIR": folder, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-        last = attempt(kernels[-1])  # Alone, as Triton first imports and hashes itself.
-        return [*pool.map(attempt, kernels[:-1]), last]
+        attempt(_SMALLEST)  # Alone, as Triton first imports and hashes itself.
+        return list(pool.map(attempt, kernels))

@@ -28,7 +28,8 @@ _SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "GLIBC_TUNABLES": "glibc.malloc.tcache
 """For a build process. NumPy's idle threads would spin on every core, and a third of a build is spent on memory."""
 
 
-Job = Callable[[jobs.Bench], Any]
+Job = partial[Any]
+"""A function that has all its arguments but a `Bench`."""
 MAX_SECONDS = 900
 """For one bucket. TensorRT never finishes compiling some kernels, and a bucket can be done without."""
 MAX_ENGINE_SECONDS = 4 * 3600
@@ -59,6 +60,14 @@ class _Worker:
             env={**_SETTINGS, **os.environ, **_showing_only(gpu), "PYTHONPATH": search_path},
             **system.child_options(files),  # Ctrl-C reaches the parent, which decides.
         )
+        self._is_rehearsing = False
+
+    def rehearse(self, job: Job) -> None:
+        """Starts a small job for the sake of what it loads. The next exchange drops its reply."""
+        assert self.process.stdin
+        with contextlib.suppress(OSError):  # That exchange reports the death of the process.
+            send(job, self.process.stdin, self.weights)
+        self._is_rehearsing = True
 
     def exchange(self, job: Job, seconds: float) -> Any:
         """What the job returns or else has written, or its error. If the process dies, that is raised."""
@@ -67,6 +76,9 @@ class _Worker:
         deadline = time.monotonic() + seconds
         timer.start()
         try:
+            if self._is_rehearsing:
+                self._is_rehearsing = False
+                pickle.load(self.process.stdout)
             send(job, self.process.stdin, self.weights)
             reply = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
@@ -108,7 +120,10 @@ class _Worker:
 
 
 _idle: defaultdict[tuple[str, int], list[_Worker]] = defaultdict(list)
+_ahead: defaultdict[tuple[Callable[..., Any], str, int], list[_Worker]] = defaultdict(list)
+"""By the function of the jobs that they wait for."""
 system.after_fork(_idle.clear)
+system.after_fork(_ahead.clear)
 
 
 @atexit.register
@@ -121,12 +136,27 @@ def _stop_all() -> None:
 def prepare(module: str, gpu: int = 0) -> None:
     """Start a build process now, so that it is ready when the graph is."""
     if not _idle[module, gpu]:
-        _idle[module, gpu].append(_take(module, gpu))
+        _idle[module, gpu].append(_Worker(module, gpu))
 
 
-def _take(module: str, gpu: int) -> _Worker:
+@contextlib.contextmanager
+def started_ahead(function: Callable[..., Any], module: str, gpu: int, rehearsal: Job | None = None) -> Iterator[None]:
+    """Start a process now, for a job of that function that runs side by side with others during the block."""
+    waiting, worker = _ahead[function, module, gpu], _Worker(module, gpu)
+    if rehearsal:
+        worker.rehearse(rehearsal)
+    waiting.append(worker)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # Whoever has taken it stops it.
+            waiting.remove(worker)
+            worker.stop()
+
+
+def _take(waiting: list[_Worker], module: str, gpu: int) -> _Worker:
     with contextlib.suppress(IndexError):
-        while (worker := _idle[module, gpu].pop()).process.poll() is not None:
+        while (worker := waiting.pop()).process.poll() is not None:
             worker.stop()
         return worker
     return _Worker(module, gpu)
@@ -151,7 +181,7 @@ def build(graph: Graph, module: str, gpu: int = 0, names: dict[str, str] | None 
 
 
 def _on_kept_worker(job: Job, module: str, gpu: int, seconds: float) -> Any:
-    worker = _take(module, gpu)
+    worker = _take(_idle[module, gpu], module, gpu)
     try:
         reply = worker.exchange(job, seconds)
     except BaseException:
@@ -173,28 +203,28 @@ def _build(graph: Graph, module: str, gpu: int = 0, names: dict[str, str] | None
 
 @contextlib.contextmanager
 def _side_by_side(work: Sequence[Job], module: str, count: int, gpu: int) -> Iterator[Iterator[Any]]:
-    """Start the jobs in `count` new processes, which end with the block, since they may hold GPU memory."""
-    waiting, replies = deque(enumerate(work)), [Future[Any]() for _ in work]
+    """Start the jobs in `count` processes, which end with the block, since they may hold GPU memory."""
+    waiting, replies = deque(range(count, len(work))), [Future[Any]() for _ in work]
     workers: list[_Worker] = []
 
-    def serve(worker: _Worker) -> None:
+    def serve(worker: _Worker, index: int) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                index, job = waiting.popleft()
                 try:
                     if worker.process.poll() is not None:
                         workers.append(worker := _Worker(module, gpu))
-                    replies[index].set_result(worker.exchange(job, MAX_SECONDS))
+                    replies[index].set_result(worker.exchange(work[index], MAX_SECONDS))
                 except StrettoError as error:
                     replies[index].set_result(error)
                 except Exception as error:
                     replies[index].set_exception(error)
+                index = waiting.popleft()
         worker.process.kill()
 
     try:
-        for _ in range(count):
-            workers.append(_Worker(module, gpu))
-            threading.Thread(target=serve, args=(workers[-1],), daemon=True).start()
+        for index, job in enumerate(work[:count]):
+            workers.append(_take(_ahead[job.func, module, gpu], module, gpu))
+            threading.Thread(target=serve, args=(workers[-1], index), daemon=True).start()
         yield (reply.result() for reply in replies)
     finally:
         waiting.clear()
