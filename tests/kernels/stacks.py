@@ -6,9 +6,10 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.graph.sizes import evaluate, evaluate_shape
+from stretto.runtime.mixed import weight_on
 from stretto.targets.kernels.blocks.bucket import Blocks, BlocksInBucket
 from stretto.targets.kernels.blocks.values import Stack
-from stretto.targets.kernels.blocks.weights import DTYPES, Packed, laid_out
+from stretto.targets.kernels.blocks.weights import DTYPES, Packed
 from stretto.targets.kernels.blocks.writing import Table
 from stretto.targets.kernels.convolutions.claims import Network
 from stretto.targets.kernels.convolutions.filters import Filters
@@ -60,8 +61,7 @@ def _run_stack(bucket, chosen, values, point, true):
 
     def typed(x):
         if isinstance(x.memory, Packed | Constant | Filters) and x.memory not in memory:
-            make = Filters.laid_out if isinstance(x.memory, Filters) else laid_out
-            memory[x.memory] = make(x.memory, torch.device("cpu")).flatten().view(torch.uint8)
+            memory[x.memory] = weight_on(x.memory, torch.device("cpu")).flatten().view(torch.uint8)
         flat = memory[x.memory].view(dtype_named(x.dtype))
         return flat[x.offset :] if isinstance(x, Pointer) else flat[: x.rows * x.columns].view(x.rows, x.columns)
 

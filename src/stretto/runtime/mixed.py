@@ -26,6 +26,11 @@ OnKernels: TypeAlias = BlocksInBucket | NetworkOnGpu
 LoadedPart: TypeAlias = Plan | OnKernels
 
 
+def weight_on(item: Packed | Constant | Filters, device: torch.device) -> torch.Tensor:
+    """As the kernels read it."""
+    return item.laid_out(device) if isinstance(item, Filters) else laid_out(item, device)
+
+
 class LoadedParts:
     """Its scratch memory holds the tensors that pass between parts, and then what one part needs for itself."""
 
@@ -59,8 +64,7 @@ class LoadedParts:
         for action in (action for actions in self.actions.values() for action in actions):
             for item in memories(action):
                 if isinstance(item, Packed | Constant | Filters) and item not in self.weights:
-                    make = item.laid_out if isinstance(item, Filters) else partial(laid_out, item)
-                    self.weights[item] = self._held.get(item.identity(), make)
+                    self.weights[item] = self._held.get(item.identity(), partial(weight_on, item))
             if isinstance(action, Launch):
                 self.load(action.kernel)
 

@@ -10,7 +10,6 @@ import torch
 from stretto import compat
 from stretto.errors import StrettoError
 from stretto.program.signature import Signature
-from stretto.program.steps import Variant
 from stretto.runtime.arguments import take_apart
 from stretto.runtime.call_graph import PATIENCE, WITHIN, CallGraph, can_copy, layout_of
 from stretto.runtime.direct_call import DirectCall, only_engine
@@ -68,8 +67,9 @@ class Replays:
     def run(self, given: Given, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
         """The result, if there is a quick way. After the launch, the host's work overlaps the GPU's."""
         workspace = self._workspace
-        known = self._direct.get(given.layout)
-        if found := workspace.graphs.get(given.addresses) or (not known and workspace.graphs.get(given.layout)):
+        found = workspace.graphs.get(given.addresses)
+        known = None if found else self._direct.get(given.layout)
+        if found := found or (not known and workspace.graphs.get(given.layout)):
             graph, binding, tables = found
             result = graph(given.tensors, workspace.join())
         elif known:
@@ -97,13 +97,14 @@ class Replays:
                 self._direct[given.layout] = direct, binding, self._tables(binding)
         if self._earns_graph(given.addresses, binding):
             self._record(given.addresses, binding, leaves, outputs)
-        elif self._takes_copies(variant, given, leaves) and self._earns_graph(given.layout, binding):
+        elif self._takes_copies(binding, given, leaves) and self._earns_graph(given.layout, binding):
             self._record(given.layout, binding, leaves, outputs, copied=given.tensors)
 
-    def _takes_copies(self, variant: Variant, given: Given, leaves: list[Any]) -> bool:
+    def _takes_copies(self, binding: Binding, given: Given, leaves: list[Any]) -> bool:
         """Whether a graph on copies of the inputs would save launches, and mean the same."""
+        variant = self._executors[binding.variant].variant
         only_reads = set(variant.writes) <= set(variant.state) and not self._signature.distinct
-        return len(variant.steps) > 1 and only_reads and can_copy(given.tensors, leaves)
+        return binding.recordable and len(variant.steps) > 1 and only_reads and can_copy(given.tensors, leaves)
 
     def _tables(self, binding: Binding) -> list[tuple[BucketTable, bool]]:
         """Those that count a call, each with whether it has a bucket for it."""
