@@ -50,6 +50,11 @@ def test_one_that_has_died_meanwhile_is_replaced():
     assert isinstance(binary, Binary)
 
 
+def test_weights_that_are_not_made_yet_are_left_for_the_trace_to_refuse():
+    with pytest.raises(StrettoError, match="uninitialized parameter"):
+        stretto.compile(torch.nn.LazyLinear(4).eval(), sample(2, 3))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "options", "count"),

@@ -21,7 +21,8 @@ from stretto.targets.tensorrt.build import jobs, processes
 @contextmanager
 def head_start(source: Source, options: Options) -> Iterator[None]:
     """For a model of fixed shapes that is large enough to need them. Those that get no job end with the block."""
-    is_large = sum(weight.numel() for weight in source.module.parameters()) >= MIN_WEIGHTS
+    weights = (*source.module.parameters(), *source.module.buffers())
+    is_large = sum(x.numel() for x in weights if not torch.nn.parameter.is_lazy(x)) >= MIN_WEIGHTS
     with ExitStack() as started:
         if is_large and not source.symbols and torch.cuda.is_available() and library.choose(True) == library.RTX:
             with building_for(source.device):
