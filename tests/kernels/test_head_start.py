@@ -64,7 +64,7 @@ def test_only_a_large_model_of_fixed_shapes_gets_them(width, options, count, mon
     started, real = [], processes.started_ahead
     monkeypatch.setattr(head_start, "cores", lambda: 4)
     monkeypatch.setattr(processes, "started_ahead", lambda *args, **more: started.append(args) or real(*args, **more))
-    stretto.compile(torch.nn.Linear(width, width).cuda(), sample(2, width).cuda(), **options)
+    stretto.compile(torch.nn.Linear(width, width).eval().cuda(), sample(2, width).cuda(), **options)
     assert len(started) == count and not any(processes._ahead.values())
 
 
